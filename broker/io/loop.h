@@ -1,0 +1,41 @@
+/* broker/io/loop.h: the conductor's event loop, on io_uring or, where that is forbidden, on epoll.
+ *
+ * It reports readiness, level-triggered, so one set of callers serves both. Everything but
+ * loop_post() belongs to the conductor's thread. Any callback may add, change or remove any watch,
+ * timer or duty, its own included, and free it at once. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+struct loop;
+struct watch;
+struct timer;
+struct duty;
+
+/** CLOCK_MONOTONIC in nanoseconds, as of this turn of the loop. */
+int64_t loop_now(const struct loop *loop);
+
+/** Call `ready` while `fd` has any of poll's `events`, or has hung up or failed. */
+struct watch *loop_watch(struct loop *loop, int fd, short events,
+                         void (*ready)(void *context, short events), void *context);
+void loop_rewatch(struct watch *watch, short events);
+
+/** Call it before closing the descriptor. NULL is ignored. */
+void loop_unwatch(struct watch *watch);
+
+/** A timer starts unset, and fires once for each time that it is set. */
+struct timer *loop_timer(struct loop *loop, void (*fire)(void *context), void *context);
+void loop_timer_set(struct timer *timer, int64_t when); /* INT64_MAX unsets it */
+void loop_timer_free(struct timer *timer);
+
+/* A role that shares the conductor's thread, and is polled on every turn. */
+struct duty_cycle {
+    bool (*step)(void *context); /* returns whether it found work */
+    /** Called before the loop sleeps. Returns the latest time to wake: 0 forbids the sleep. */
+    int64_t (*prepare_to_sleep)(void *context);
+};
+struct duty *loop_add_duty(struct loop *loop, const struct duty_cycle *cycle, void *context);
+void loop_remove_duty(struct duty *duty);
+
+/** From any thread: run `task` on the conductor's, in the order posted. */
+void loop_post(struct loop *loop, void (*task)(void *context), void *context);

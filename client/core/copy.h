@@ -1,0 +1,29 @@
+/* client/core/copy.h: the one description of a copy, shared by fills, reads and landings. */
+#pragma once
+#include <stdbool.h>
+
+#include "tensorferry.h"
+
+struct gpu_work;
+
+struct copy_side {
+    void *data;
+    const int64_t *strides; /* in bytes; NULL for row-major */
+    ferry_dtype dtype;
+    ferry_device device;
+};
+
+/* Never empty. The dtypes are equal or convertible, and packed ones have no strides. */
+struct copy {
+    struct copy_side from, to;
+    const int64_t *shape;
+    int32_t ndim;
+};
+
+bool copy_can_convert(ferry_dtype from, ferry_dtype to);
+
+/** Make all the copies, and count their bytes. Those within host memory are done on return. The
+ * others are ordered on `stream` and added to `*work`; the descriptions need not outlive the call.
+ * Called without the client's lock. */
+int copy_all(ferry_client *client, const struct copy *copies, size_t count, void *stream,
+             struct gpu_work **work);
