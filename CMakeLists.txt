@@ -44,6 +44,7 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(jansson REQUIRED IMPORTED_TARGET jansson)
 
 add_subdirectory(common)
+add_subdirectory(client/safetensors)
 add_subdirectory(client)
 add_subdirectory(broker)
 add_subdirectory(tools)
