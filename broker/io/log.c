@@ -71,8 +71,8 @@ static size_t write_prefix(char *line, size_t capacity, enum log_level level)
     struct tm utc;
     clock_gettime(CLOCK_REALTIME, &now);
     size_t used = strftime(line, capacity, "%FT%T", gmtime_r(&now.tv_sec, &utc));
-    return used + (size_t)snprintf(line + used, capacity - used, ".%03ldZ ferryd %s: ",
-                                   now.tv_nsec / 1000000, names[level]);
+    return used + (size_t)snprintf(line + used, capacity - used,
+                                   ".%03ldZ ferryd %s: ", now.tv_nsec / 1000000, names[level]);
 }
 
 size_t log_escape(char *escaped, const char *text)

@@ -39,3 +39,22 @@ void loop_remove_duty(struct duty *duty);
 
 /** From any thread: run `task` on the conductor's, in the order posted. */
 void loop_post(struct loop *loop, void (*task)(void *context), void *context);
+
+/* ---- For the loop's owner ------------------------------------------------------------------ */
+
+enum loop_kind { LOOP_AUTO, LOOP_IO_URING, LOOP_EPOLL };
+
+/** LOOP_AUTO falls back to epoll and says so; a kind that is named is used or refused. */
+int loop_create(enum loop_kind kind, struct loop **loop);
+
+/** Runs the tasks that are still posted. Every watch, timer and duty must then be gone. */
+void loop_destroy(struct loop *loop);
+
+/** "io_uring" or "epoll". */
+const char *loop_name(const struct loop *loop);
+
+/** How long the loop goes on polling after its last work, before it sleeps. Initially 0. */
+void loop_set_spin(struct loop *loop, int64_t nanoseconds);
+
+/** One turn: wait, until `deadline` at the latest, and then serve whatever is due. */
+void loop_turn(struct loop *loop, int64_t deadline);
