@@ -126,13 +126,14 @@ struct lane {
     _Atomic uint32_t max_messages;       /* direct lanes: the bounds on what is not yet taken */
     _Atomic uint64_t max_bytes;
     _Atomic uint64_t accepted; /* by the home, of the messages sent */
+    _Atomic uint64_t lost;     /* of those, how many never reached it */
     _Atomic uint64_t refused;  /* the serial of a want, or the ask, that the home has put off */
 
     /* Room in the channel: given by the broker, and used or taken back by compare-and-swap. */
     alignas(64) _Atomic uint32_t credits;
     _Atomic uint32_t grant; /* the serial of the want that it answers */
 
-    /* Written by the client. */
+    /* Written by the client. On a direct lane, `want_serial` is 1 while the sender lacks room. */
     alignas(64) _Atomic uint32_t want_serial;
     _Atomic uint32_t is_finishing;
     struct want want;
@@ -154,9 +155,14 @@ struct client_page {
     alignas(64) MARKS(freed, CLIENT_BLOCKS_MAX); /* client: blocks that it gives back */
 };
 
+#define PULSE_STOPPED 0x40000000u
+
 struct namespace_page {
+    /* A robust futex that nobody ever locks. The kernel sets PULSE_STOPPED when the broker dies, so
+     * that a client which never sleeps still notices, at the cost of one load. */
+    alignas(64) _Atomic uint32_t pulse;
     /* Odd while a GPU segment has memory, and one higher each time that changes. */
-    _Atomic uint32_t generation[POOLS_MAX][GPU_SEGMENTS_MAX];
+    alignas(64) _Atomic uint32_t generation[POOLS_MAX][GPU_SEGMENTS_MAX];
 };
 
 _Static_assert(sizeof(struct slot) == 64, "a slot is one cache line");
@@ -213,6 +219,13 @@ struct ring_reader {
     uint32_t next;
 };
 
+/** Whether the next message is there, ready or not. */
+static inline bool ring_is_announced(const struct ring_reader *reader)
+{
+    return atomic_load(&reader->ring->slots[reader->next].stamp) >> STAMP_SHIFT ==
+           reader->taken + 1;
+}
+
 /** Whether the next message is there, and no GPU is still writing it. */
 static inline bool ring_has_next(const struct ring_reader *reader)
 {
@@ -220,7 +233,7 @@ static inline bool ring_has_next(const struct ring_reader *reader)
     return stamp >> STAMP_SHIFT == reader->taken + 1 && (stamp & STAMP_READY);
 }
 
-/** Copy out the message that ring_has_next() saw. Returns 0, -ECANCELED if it is void, which leaves
+/** Copy out the message that was seen to be next. Returns 0, -ECANCELED if it is void, which leaves
  * it to be released like any other, or -EPROTO if the chain is broken, which takes nothing. */
 int ring_take(struct ring_reader *reader, struct slot_body *body, uint64_t *token);
 

@@ -27,3 +27,8 @@ bool copy_can_convert(ferry_dtype from, ferry_dtype to);
  * Called without the client's lock. */
 int copy_all(ferry_client *client, const struct copy *copies, size_t count, void *stream,
              struct gpu_work **work);
+
+struct copiers;
+
+/** Stop a client's copy threads. NULL is ignored. */
+void copiers_destroy(struct copiers *copiers);

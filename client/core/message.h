@@ -1,0 +1,87 @@
+/* client/core/message.h: a draft or a received message.
+ *
+ * Both work from a private copy of their skeletons, into which the tensors' names and shapes point.
+ * Released messages are kept with their arrays, so a steady stream allocates nothing. */
+#pragma once
+#include "client/core/client.h"
+
+struct message_part {
+    size_t first, count; /* of the message's tensors */
+    const void *metadata;
+    size_t metadata_bytes;
+    bool is_remote; /* its tensors have no `data`, and their addresses are for REQUEST_FETCH */
+};
+
+struct private_mapping {
+    void *memory;
+    size_t bytes;
+};
+
+/* An array that keeps its storage from one message to the next. */
+#define KEPT_ARRAY(type, name)                                                                     \
+    type *name;                                                                                    \
+    size_t name##_capacity
+
+struct ferry_message {
+    ferry_client *client;
+    KEPT_ARRAY(char, skeletons);
+    KEPT_ARRAY(ferry_tensor, tensors);
+    KEPT_ARRAY(pool_address, addresses); /* of each tensor, as its skeleton gives it */
+    KEPT_ARRAY(struct message_part, parts);
+    KEPT_ARRAY(struct piece *, pieces); /* a draft's memory, or a received message's landings */
+    KEPT_ARRAY(struct private_mapping, mappings);
+
+    /* Everything from here on is cleared between uses. */
+    size_t tensor_count, part_count, piece_count, mapping_count;
+    uint64_t bytes;
+    uint32_t holds; /* the user's, and one for each send that waits for a GPU */
+    struct gpu_work *work;
+    ferry_device gpu; /* one that it has tensors on, or FERRY_HOST */
+    struct name_index *_Atomic names;
+    struct list spare;
+
+    /* A draft. */
+    bool is_draft, is_frozen, lends;
+    pool_address skeleton;
+    uint32_t skeleton_bytes;
+    struct list loans; /* tickets whose receivers have not released it */
+
+    /* A received message. */
+    struct endpoint *endpoint;
+    uint64_t token;
+    uint32_t port_handle; /* with `token`, what the broker knows it by */
+    uint64_t version;
+    uint32_t deliveries, flags, outcome;
+    uint32_t made_writable;
+};
+
+#define message_reserve(message, array, count)                                                     \
+    ((count) <= (message)->array##_capacity ||                                                     \
+     array_grow(&(message)->array, &(message)->array##_capacity, count,                            \
+                sizeof(__typeof__(*(message)->array))))
+
+/** Make the array that `*array` points to hold `count` items. False if memory ran out. */
+bool array_grow(void *array, size_t *capacity, size_t count, size_t item_bytes);
+
+/** Locked. An empty message with one hold, or NULL. */
+ferry_message *message_new(ferry_client *client);
+
+/** Locked. Drop a hold. After the last, only loans keep a draft's memory. */
+void message_let_go(ferry_message *message);
+
+/** Locked. A loan has left the message's list. */
+void message_loan_ended(ferry_message *message);
+
+/** Whether sending or releasing it on `stream` has to wait for a GPU. */
+static inline bool message_needs_gpu(const ferry_message *message, const void *stream)
+{
+    return stream || message->work || message->gpu != FERRY_HOST;
+}
+
+void message_free_spares(ferry_client *client);
+
+/** The index of the first tensor called `name`, or -ENOENT with no sentence, or -ENOMEM. */
+int64_t message_find(ferry_message *message, const char *name);
+
+/** After message_find(): the next tensor with the same name as this one, or -ENOENT. */
+int64_t message_find_next(const ferry_message *message, size_t index);
