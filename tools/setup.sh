@@ -2,12 +2,12 @@
 # Sourced by the scripts beside it: installs what is missing on Debian or Ubuntu, and builds.
 # Progress goes to standard error, so that a script's own output stays clean.
 #
-#   FERRY_BUILD    the build folder; default: build/tools
+#   FERRY_BUILD    the build folder; default: build-tools
 #   FERRY_VENV     an existing Python environment to use as it is; default: one in ~/.cache
 #   FERRY_OFFLINE  1: install and build nothing, and use FERRY_BUILD and python3 as they are
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
-FERRY_BUILD=$(realpath -m "${FERRY_BUILD:-$root/build/tools}")
+FERRY_BUILD=$(realpath -m "${FERRY_BUILD:-$root/build-tools}")
 export FERRY_BUILD
 export PYTHONPATH=$FERRY_BUILD/python${PYTHONPATH:+:$PYTHONPATH}
 python=${FERRY_VENV:+$FERRY_VENV/bin/}python3
