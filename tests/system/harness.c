@@ -62,6 +62,7 @@ __attribute__((format(printf, 1, 2))) static const char *brief_text(const char *
 __attribute__((constructor)) static void apply_filter(void)
 {
     cmocka_set_test_filter(setting("FERRY_TEST_FILTER", NULL));
+    cmocka_set_skip_filter(setting("FERRY_TEST_SKIP", NULL));
     setvbuf(stdout, NULL, _IOLBF, 0);
 }
 

@@ -7,6 +7,7 @@
  *   FERRY_BUILD          the build folder; default: the one that holds this program
  *   FERRY_FULL=1         the long form of long tests
  *   FERRY_TEST_FILTER    run only the tests that match this pattern (* and ?)
+ *   FERRY_TEST_SKIP      leave out those that match this one, such as *REMOTE*
  *   FERRY_TEST_LOGS=1    print the brokers' logs after each test, and not only after a failed one
  *   FERRY_TEST_PROVIDER  the fabric's provider; default tcp
  *   FERRY_TEST_ADDRESS   the address on which brokers listen; default 127.0.0.1
@@ -52,11 +53,11 @@ void sleep_seconds(double seconds);
 
 #define SYSTEM_TEST(test) HARNESS_TEST(#test, test, PLACED_TOGETHER)
 
-/* A test that calls places_start(), once for each way of spreading its parties over brokers. */
+/* A test that calls places_start(), with its parties spread over brokers in one way or in all. */
+#define TEST_PLACED(test, placement) HARNESS_TEST(#test "/" #placement, test, placement)
 #define PLACED_TESTS(test)                                                                         \
-    SYSTEM_TEST(test), HARNESS_TEST(#test "/remote_sender", test, PLACED_REMOTE_SENDER),           \
-        HARNESS_TEST(#test "/remote_receiver", test, PLACED_REMOTE_RECEIVER),                      \
-        HARNESS_TEST(#test "/three_brokers", test, PLACED_APART)
+    TEST_PLACED(test, PLACED_TOGETHER), TEST_PLACED(test, PLACED_REMOTE_SENDER),                   \
+        TEST_PLACED(test, PLACED_REMOTE_RECEIVER), TEST_PLACED(test, PLACED_APART)
 
 /* ---- Brokers ------------------------------------------------------------------------------- */
 
