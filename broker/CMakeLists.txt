@@ -20,3 +20,9 @@ target_link_libraries(ferry_daemon PUBLIC
   PkgConfig::liburing
   Threads::Threads
 )
+if(FERRY_CUDA)
+  target_sources(ferry_daemon PRIVATE memory/cuda_pool.c move/copier.c move/staging.c)
+  target_link_libraries(ferry_daemon PRIVATE ferry_cuda)
+else()
+  target_sources(ferry_daemon PRIVATE memory/cuda_absent.c move/staging.c)
+endif()

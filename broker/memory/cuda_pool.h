@@ -1,9 +1,10 @@
 /* broker/memory/cuda_pool.h: a pool in one GPU's memory.
  *
  * It is one range of addresses, cut into segments that take device memory only while they are
- * committed. Each is an allocation of its own that clients import from a descriptor. The device gets
- * the memory back once the broker and every client have let go of it, so a client's view outlives
- * the broker. Any thread may call these functions. In a build without CUDA no pool opens. */
+ * committed. Each is an allocation of its own that clients import from a descriptor. The device
+ * gets the memory back once the broker and every client have let go of it, so a client's view
+ * outlives the broker. Any thread may call these functions. In a build without CUDA no pool opens.
+ */
 #pragma once
 #include <stdbool.h>
 
@@ -32,8 +33,9 @@ void cuda_pool_decommit(struct cuda_pool *pool, uint32_t segment);
 /** A new descriptor for a committed segment, which the caller closes. -ENOENT for any other. */
 int cuda_pool_export(struct cuda_pool *pool, uint32_t segment);
 
-/** For GPUDirect: commit every segment for good, and fill in all of `offer` but its `space_name` and
- * `index`. What it refers to stays the pool's. On failure the pool is left with nothing committed. */
+/** For GPUDirect: commit every segment for good, and fill in all of `offer` but its `space_name`
+ * and `index`. What it refers to stays the pool's. On failure the pool is left with nothing
+ * committed. */
 int cuda_pool_offer(struct cuda_pool *pool, struct links_pool *offer, char *reason,
                     size_t capacity);
 

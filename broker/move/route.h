@@ -12,8 +12,9 @@ struct detour {
     void *context;
     /** A link is up. NULL ends it. */
     void *(*open)(void *context, struct route *route);
-    /** Carry a pull, and finish it with core_pull_done(), never before returning. */
-    void (*pull)(void *state, struct pull *pull);
+    /** Carry a pull, and finish it with core_pull_done(), never before returning. If it
+     * returns -ENOMEM instead, the pull is still the caller's to fail. */
+    int (*pull)(void *state, struct pull *pull);
     /** A frame from the peer's route_tell(), aligned to 8 bytes. -EPROTO ends the link. */
     int (*receive)(void *state, const void *frame, size_t bytes);
     /** The link has ended, and every route_read() has had its `done`. The route is not used again.

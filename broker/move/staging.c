@@ -1,7 +1,8 @@
 /* broker/move/staging.c: a pipeline through pinned slots on both sides of a link.
  *
- * The destination cuts a pull into slices and keeps a window of them under way, so that the source's
- * copy, the network and its own copy overlap. A slice skips the steps for a side in host memory:
+ * The destination cuts a pull into slices and keeps a window of them under way, so that the
+ * source's copy, the network and its own copy overlap. A slice skips the steps for a side in host
+ * memory:
  *
  *   destination                               source
  *   takes an inbound slot       -- ASK -->    takes an outbound slot, and copies from its GPU
@@ -24,8 +25,9 @@
 #include "broker/io/loop.h"
 #include "broker/move/copier.h"
 
-#define SLOTS 32  /* each way, in a namespace */
-#define WINDOW 16 /* slices under way on a link, each way; one stalled peer leaves slots for others */
+#define SLOTS 32 /* each way, in a namespace */
+#define WINDOW                                                                                     \
+    16 /* slices under way on a link, each way; one stalled peer leaves slots for others */
 #define SLICE_BYTES (STAGING_BYTES / 2 / SLOTS)
 #define SLICE_RUNS_MAX 256
 #define REASON_BYTES 200
@@ -227,7 +229,8 @@ static int take_order(struct pipeline *pipeline, const struct frame *frame, size
         order->bytes += order->runs[i].bytes;
     }
     order->area = area_named(pipeline->staging, frame->text);
-    order->copier = order->area && frame->pool < POOLS_MAX ? order->area->copiers[frame->pool] : NULL;
+    order->copier =
+        order->area && frame->pool < POOLS_MAX ? order->area->copiers[frame->pool] : NULL;
     if (!order->copier) {
         order_refuse(order, "its broker has no such GPU pool");
         return 0;

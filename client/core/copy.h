@@ -6,11 +6,18 @@
 
 struct gpu_work;
 
+/* What a GPU may assume of one side. Without these it is correct, but the call may have to wait. */
+enum {
+    SIDE_IN_MESSAGE = 1, /* part of the message that `work` follows, and kept until that has ended */
+    SIDE_PADDED = 2,     /* the bytes after it, up to a multiple of FERRY_ALIGNMENT, are nobody's */
+};
+
 struct copy_side {
     void *data;
     const int64_t *strides; /* in bytes; NULL for row-major */
     ferry_dtype dtype;
     ferry_device device;
+    unsigned flags;
 };
 
 /* Never empty. The dtypes are equal or convertible, and packed ones have no strides. */

@@ -357,6 +357,35 @@ int ferry_settle(ferry_message *message, ferry_outcome outcome);
  * queue's message is requeued and any other is acknowledged. NULL is ignored. */
 void ferry_release(ferry_message *message, void *stream);
 
+/* ---- GPU ----------------------------------------------------------------------------------- */
+
+/* After a fill, the stream may overwrite the sources at once; after a read, it may use the results.
+ * Host memory that is not the message's own is read or written before the call returns. The
+ * message's own host tensors may still be on their way after the stream has moved on: sending and
+ * releasing wait for them in the background, and ferry_synchronize() in the foreground. */
+
+/** Wait until the GPU has finished every fill, read and landing of this message so far. */
+int ferry_synchronize(ferry_message *message, int64_t deadline);
+
+typedef enum ferry_stream_use {
+    FERRY_STREAM_AUTO,  /* its own stream for large copies to or from the host, else merged */
+    FERRY_STREAM_OWN,   /* a stream of the group's, which overlaps with the caller's */
+    FERRY_STREAM_MERGED /* the caller's stream, which saves two events */
+} ferry_stream_use;
+
+typedef struct ferry_stream_options {
+    size_t size;
+    uint64_t scratch_bytes; /* device memory by which copies may run ahead; default 256 MiB */
+    ferry_stream_use host_to_device, device_to_host, device_to_device;
+    uint32_t argument_bytes; /* a larger table of tensors is uploaded; default and most: 32,000 */
+} ferry_stream_options;
+
+/** Each stream that is passed to the library heads a group, with a stream for each kind of copy.
+ * This sets the options of that group on `device`, and prepares the GPU, which the first copy would
+ * otherwise do. NULL options restore the defaults: do that before destroying the stream. */
+int ferry_stream_configure(ferry_client *client, ferry_device device, void *stream,
+                           const ferry_stream_options *options);
+
 /* ---- Waiting for several things ------------------------------------------------------------ */
 
 typedef enum ferry_wait_kind {
