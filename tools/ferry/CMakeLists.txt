@@ -1,4 +1,8 @@
 add_executable(ferry
-  main.c call.c help.c complete.c text.c table.c progress.c settings.c
-  send.c model.c recv.c selection.c store.c)
+  main.c call.c help.c complete.c text.c table.c progress.c settings.c report.c
+  send.c model.c recv.c selection.c store.c
+  inspect.c purge.c stats.c ping.c
+  bench.c partner.c limit.c
+  doctor.c host.c
+  run.c launch.c node.c)
 target_link_libraries(ferry PRIVATE tensorferry ferry_safetensors Threads::Threads m)

@@ -164,7 +164,9 @@ uint64_t call_bytes(const struct call *call, const char *flag, uint64_t otherwis
     unit += strspn(unit, " ");
     const char *prefix = *unit ? strchr(prefixes, toupper((unsigned char)*unit)) : NULL;
     if (prefix) {
-        bytes = ldexp(bytes, 10 * (int)(prefix - prefixes + 1));
+        /* As in ferryd's configuration: G and GiB are binary, GB is decimal. */
+        bool is_decimal = toupper((unsigned char)unit[1]) == 'B';
+        bytes *= pow(is_decimal ? 1000 : 1024, (double)(prefix - prefixes + 1));
         unit += tolower((unsigned char)unit[1]) == 'i' ? 2 : 1;
     }
     if (!(bytes >= 1 && bytes < 0x1p62) || (*unit && strcasecmp(unit, "B") != 0))

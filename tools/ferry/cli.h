@@ -13,6 +13,9 @@ enum { STATUS_DONE, STATUS_FAILED, STATUS_WRONG_CALL };
 
 /* How long a broker may take to answer, unless --timeout says otherwise. */
 #define ANSWER_SECONDS 10.0
+/* clang-format off */
+#define TIMEOUT_FLAG {"timeout", "SECONDS", "how long a broker may take to answer; default 10", 't'}
+/* clang-format on */
 
 struct flag {
     const char *name;  /* without its dashes */
@@ -104,3 +107,4 @@ ferry_client *attach(const struct call *call);
 void *must(void *allocation) __attribute__((returns_nonnull));
 
 double seconds_now(void);
+void sleep_seconds(double seconds);

@@ -10,8 +10,8 @@
 #include "tools/ferry/text.h"
 
 const struct command *const commands[] = {
-    &send_command,
-    &recv_command,
+    &send_command,  &recv_command, &inspect_command, &purge_command,  &delete_command,
+    &stats_command, &ping_command, &bench_command,   &doctor_command, &run_command,
     NULL,
 };
 
@@ -65,6 +65,13 @@ double seconds_now(void)
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+void sleep_seconds(double seconds)
+{
+    int64_t until = ferry_deadline(seconds);
+    struct timespec moment = {until / 1000000000, until % 1000000000};
+    clock_nanosleep(CLOCK_MONOTONIC, TIMER_ABSTIME, &moment, NULL);
 }
 
 static int dispatch(int argc, char **argv)
