@@ -7,10 +7,29 @@ pkg_check_modules(inih REQUIRED IMPORTED_TARGET inih)
 
 # All of ferryd but main(), so that tests and fuzzers can link its parts.
 add_library(ferry_daemon STATIC
+  config/config.c
+  config/finish.c
+  config/keys.c
+  config/sources.c
+  daemon.c
+  io/access.c
+  io/clients.c
+  io/http.c
+  io/listener.c
   io/log.c
   io/loop.c
+  io/metrics.c
+  io/monitor.c
+  io/outbox.c
+  io/parent.c
   io/poller_epoll.c
   io/poller_uring.c
+  io/pulse.c
+  io/socket_file.c
+  io/tenant.c
+  memory/host.c
+  memory/host_limit.c
+  settings.c
 )
 target_link_libraries(ferry_daemon PUBLIC
   $<TARGET_NAME_IF_EXISTS:ferry_core>
@@ -25,4 +44,12 @@ if(FERRY_CUDA)
   target_link_libraries(ferry_daemon PRIVATE ferry_cuda)
 else()
   target_sources(ferry_daemon PRIVATE memory/cuda_absent.c move/staging.c)
+endif()
+
+if(TARGET ferry_core)
+  add_executable(ferryd main.c)
+  target_link_libraries(ferryd PRIVATE ferry_daemon)
+  if(NOT TARGET ferry_links)
+    target_sources(ferry_daemon PRIVATE io/links_absent.c)
+  endif()
 endif()
