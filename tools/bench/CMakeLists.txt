@@ -1,6 +1,6 @@
 # The C programs behind tools/benchmark. One whose peer is not installed is left out, and the cases
 # that cases.ini gives to it are then skipped.
-add_library(bench_harness STATIC harness.c)
+add_library(bench_harness STATIC harness.c rally.c)
 target_link_libraries(bench_harness PUBLIC tensorferry PkgConfig::jansson Threads::Threads m)
 add_custom_target(benchmarks)
 add_dependencies(benchmarks ferryd)
@@ -17,6 +17,23 @@ endfunction()
 pkg_check_modules(zmq QUIET IMPORTED_TARGET libzmq)
 
 # On one host.
+ferry_add_benchmark(handoff_bench)
+ferry_add_benchmark(bulk_bench)
+ferry_add_benchmark(scaling_bench)
+if(zmq_FOUND)
+  ferry_add_benchmark(queue_bench LIBRARIES PkgConfig::zmq)
+endif()
+pkg_check_modules(ucx QUIET IMPORTED_TARGET ucx)
+if(ucx_FOUND)
+  ferry_add_benchmark(ucx_bench LIBRARIES PkgConfig::ucx)
+endif()
+file(GLOB iceoryx_versions /usr/include/iceoryx/v2.*)
+find_path(ICEORYX_INCLUDE iceoryx_binding_c/publisher.h HINTS ${iceoryx_versions})
+find_library(ICEORYX_LIBRARY iceoryx_binding_c)
+if(ICEORYX_INCLUDE AND ICEORYX_LIBRARY)
+  ferry_add_benchmark(iceoryx_bench LIBRARIES ${ICEORYX_LIBRARY})
+  target_include_directories(iceoryx_bench SYSTEM PRIVATE ${ICEORYX_INCLUDE})
+endif()
 
 # Between brokers.
 

@@ -16,6 +16,7 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <time.h>
@@ -91,6 +92,10 @@ int bench_main(int argc, char **argv, const struct bench_case *cases, size_t cou
             continue;
         running_case = cases[i].name;
         REQUIRE(sched_getaffinity(0, sizeof allowed_cores, &allowed_cores) == 0);
+        struct rlimit files;
+        REQUIRE(getrlimit(RLIMIT_NOFILE, &files) == 0);
+        files.rlim_cur = files.rlim_max;
+        REQUIRE(setrlimit(RLIMIT_NOFILE, &files) == 0);
         REQUIRE(mkdtemp(scratch) && atexit(clean_up) == 0);
         cases[i].run();
         return 0;
@@ -144,6 +149,22 @@ void bench_compare(const char *name, const char *unit, size_t rounds, struct ben
     double samples[2][BENCH_ROUNDS_MAX];
     bench_interleave((struct bench_side[]){ours, baseline}, 2, rounds, samples);
     bench_report(name, unit, samples[0], samples[1], rounds, note);
+}
+
+typedef uint64_t words __attribute__((vector_size(16), aligned(1), may_alias));
+
+void bench_write(void *payload, size_t bytes, uint64_t word)
+{
+    for (words *at = payload, *end = at + bytes / sizeof *at; at < end; at += 4)
+        at[0] = at[1] = at[2] = at[3] = (words){word, word};
+}
+
+uint64_t bench_read(const void *payload, size_t bytes)
+{
+    words sum = {0};
+    for (const words *at = payload, *end = at + bytes / sizeof *at; at < end; at += 4)
+        sum += at[0] + at[1] + at[2] + at[3];
+    return (sum[0] + sum[1]) / (bytes / sizeof(uint64_t));
 }
 
 void bench_pin(int core)

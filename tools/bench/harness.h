@@ -66,6 +66,10 @@ void bench_report(const char *name, const char *unit, const double *ours, const 
 void bench_compare(const char *name, const char *unit, size_t rounds, struct bench_side ours,
                    struct bench_side baseline, const char *note);
 
+/** Fill a payload, a multiple of 64 bytes, with one word; and read all of it to get that word. */
+void bench_write(void *payload, size_t bytes, uint64_t word);
+uint64_t bench_read(const void *payload, size_t bytes);
+
 /* ---- Processes ----------------------------------------------------------------------------- */
 
 #define BENCH_ANY_CORE (-1)
