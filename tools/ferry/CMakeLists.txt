@@ -6,3 +6,8 @@ add_executable(ferry
   doctor.c host.c
   run.c launch.c node.c)
 target_link_libraries(ferry PRIVATE tensorferry ferry_safetensors Threads::Threads m)
+
+install(FILES completion/ferry.bash RENAME ferry
+        DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions)
+install(FILES completion/_ferry DESTINATION ${CMAKE_INSTALL_DATADIR}/zsh/site-functions)
+install(FILES completion/ferry.fish DESTINATION ${CMAKE_INSTALL_DATADIR}/fish/vendor_completions.d)

@@ -1,0 +1,10 @@
+# The trainer and servers of tools/demo.
+add_executable(ferry-demo trainer.c server.c model.c support.c)
+target_link_libraries(ferry-demo PRIVATE tensorferry ferry_safetensors)
+add_dependencies(ferry-demo ferry ferryd)
+if(FERRY_CUDA)
+  target_sources(ferry-demo PRIVATE device.c)
+  target_link_libraries(ferry-demo PRIVATE CUDA::cudart_static)
+else()
+  target_sources(ferry-demo PRIVATE no_device.c)
+endif()
