@@ -39,6 +39,34 @@ target_link_libraries(ferry_daemon PUBLIC
   PkgConfig::liburing
   Threads::Threads
 )
+
+# Links between brokers. libfabric is loaded at run time, so only its headers are needed here.
+pkg_check_modules(libfabric REQUIRED libfabric>=1.17)
+pkg_check_modules(openssl REQUIRED IMPORTED_TARGET openssl>=3)
+pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
+target_sources(ferry_daemon PRIVATE
+  io/link.c
+  io/link_address.c
+  io/link_config.c
+  io/link_peers.c
+  io/link_tls.c
+  io/link_wire.c
+  io/links.c
+  move/domain.c
+  move/endpoint.c
+  move/fabric.c
+  move/frames.c
+  move/paths.c
+  move/provider.c
+  move/rail.c
+  move/route.c
+  move/stream.c
+  move/topology.c
+  move/worker.c
+)
+target_include_directories(ferry_daemon SYSTEM PUBLIC ${libfabric_INCLUDE_DIRS})
+target_link_libraries(ferry_daemon PUBLIC PkgConfig::openssl PkgConfig::hwloc ${CMAKE_DL_LIBS})
+
 if(FERRY_CUDA)
   target_sources(ferry_daemon PRIVATE memory/cuda_pool.c move/copier.c move/staging.c)
   target_link_libraries(ferry_daemon PRIVATE ferry_cuda)

@@ -2,7 +2,8 @@
  *
  * Everything here belongs to the conductor's thread. The order of life is links_create(),
  * links_add_pool() for each pool, links_start(), and at the end links_destroy() before
- * core_destroy(). A broker without a [fabric] section calls none of it, and never loads libfabric. */
+ * core_destroy(). A broker without a [fabric] section calls none of it, and never loads libfabric.
+ */
 #pragma once
 #include "broker/core/core.h"
 
@@ -22,11 +23,11 @@ struct peer_config {
 
 /* The [fabric] section: each field is the key of that name. NULL or 0 selects the default. */
 struct links_config {
-    const char *listen;     /* default 0.0.0.0:7461; port 0 takes a free one */
-    const char *advertise;  /* HOST or HOST:PORT; default: `listen`, or this host's name for "any" */
-    const char *key_file;   /* required: 32 bytes or more */
-    const char *provider;   /* auto (default), tcp, verbs or efa */
-    const char *nics;       /* names with commas; default: all RDMA devices, or TCP's own route */
+    const char *listen;    /* default 0.0.0.0:7461; port 0 takes a free one */
+    const char *advertise; /* HOST or HOST:PORT; default: `listen`, or this host's name for "any" */
+    const char *key_file;  /* required: 32 bytes or more */
+    const char *provider;  /* auto (default), tcp, verbs or efa */
+    const char *nics;      /* names with commas; default: all RDMA devices, or TCP's own route */
     const char *data_ports; /* FIRST-LAST; default: any free ports */
     const char *rendezvous; /* a shared folder, where DIR/NAME holds the address of broker NAME */
     const char *library;    /* default libfabric.so.1 */

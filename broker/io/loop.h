@@ -7,6 +7,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#define NS_PER_SECOND INT64_C(1000000000)
+
 struct loop;
 struct watch;
 struct timer;

@@ -4,8 +4,6 @@
 
 #include "broker/io/loop.h"
 
-#define NS_PER_SECOND INT64_C(1000000000)
-
 struct poller;
 
 /* The loop allocates a watch. The poller frees it, once no event can name it any more. */

@@ -23,8 +23,8 @@ struct detour {
 };
 
 /** Read registered memory: host pools, their staging tails included. `pull` and its ranges stay the
- * caller's and must last until `done`, which comes exactly once, never before this returns, and only
- * when nothing can write to the destination. `reason` is NULL on success. */
+ * caller's and must last until `done`, which comes exactly once, never before this returns, and
+ * only when nothing can write to the destination. `reason` is NULL on success. */
 void route_read(struct route *route, struct pull *pull,
                 void (*done)(struct pull *pull, const char *reason));
 
