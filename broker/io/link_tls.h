@@ -2,6 +2,7 @@
  * cluster's key is the only credential that either side accepts. SIGPIPE must be ignored. */
 #pragma once
 #include <openssl/ssl.h>
+#include <stdbool.h>
 
 #include "broker/move/fifo.h"
 #include "broker/move/reason.h"

@@ -11,7 +11,7 @@
 #define WINDOW 32
 #define RECEIPT_EVERY (WINDOW / 4)
 #define RECEIVES (WINDOW + WINDOW / RECEIPT_EVERY) /* with room for the bare receipts */
-#define SLOTS (WINDOW + 1 + RECEIVES)
+#define BUFFERS (WINDOW + 1 + RECEIVES)
 
 struct packet {
     uint64_t token, number;
@@ -20,7 +20,7 @@ struct packet {
 };
 _Static_assert(sizeof(struct packet) == 32, "wire layout");
 
-struct slot {
+struct buffer {
     struct operation operation;
     struct packet *packet;
     size_t bytes;
@@ -38,12 +38,12 @@ struct stream {
     bool is_broken;
 
     struct fifo backlog;
-    struct slot sends[WINDOW], bare_receipt;
+    struct buffer sends[WINDOW], bare_receipt;
     uint64_t acknowledged, posted, packed;
     uint64_t awaited; /* the oldest unacknowledged packet at the last check, or 0 */
     uint64_t served;
 
-    struct slot receives[RECEIVES], *arrived[WINDOW];
+    struct buffer receives[RECEIVES], *arrived[WINDOW];
     struct list vacant;
     size_t posted_receives;
     struct receipt receipt;
@@ -59,14 +59,14 @@ struct stream *stream_create(uint64_t token, uint32_t packet_bytes, struct traff
     stream->token = token;
     stream->packet_bytes = packet_bytes;
     stream->traffic = traffic;
-    char *next = stream->buffers = mmap(NULL, SLOTS * stream->packet_bytes, PROT_READ | PROT_WRITE,
-                                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *next = stream->buffers = mmap(NULL, BUFFERS * stream->packet_bytes,
+                                        PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (next == MAP_FAILED) {
         free(stream);
         return NULL;
     }
     /* Most of each buffer is never touched, which a huge page would not notice. */
-    madvise(next, SLOTS * stream->packet_bytes, MADV_NOHUGEPAGE);
+    madvise(next, BUFFERS * stream->packet_bytes, MADV_NOHUGEPAGE);
     for (size_t i = 0; i < WINDOW; i++, next += packet_bytes)
         stream->sends[i].packet = (void *)next;
     for (size_t i = 0; i < RECEIVES; i++, next += packet_bytes)
@@ -79,37 +79,37 @@ void stream_destroy(struct stream *stream)
 {
     if (!stream)
         return;
-    munmap(stream->buffers, SLOTS * stream->packet_bytes);
+    munmap(stream->buffers, BUFFERS * stream->packet_bytes);
     fifo_clear(&stream->backlog);
     free(stream);
 }
 
-static bool send_slot(struct stream *stream, struct slot *slot)
+static bool send_buffer(struct stream *stream, struct buffer *buffer)
 {
     struct endpoint *endpoint = stream->endpoint;
-    slot->packet->token = stream->token;
-    slot->packet->receipt = stream->receipt;
-    slot->is_sending = endpoint_posted(endpoint,
-                                       fi_send(endpoint->ep, slot->packet, slot->bytes,
-                                               fi_mr_desc(stream->mr), endpoint->peer, slot),
-                                       "fi_send");
-    if (slot->is_sending)
+    buffer->packet->token = stream->token;
+    buffer->packet->receipt = stream->receipt;
+    buffer->is_sending = endpoint_posted(endpoint,
+                                         fi_send(endpoint->ep, buffer->packet, buffer->bytes,
+                                                 fi_mr_desc(stream->mr), endpoint->peer, buffer),
+                                         "fi_send");
+    if (buffer->is_sending)
         stream->told = stream->receipt.packets;
-    return slot->is_sending;
+    return buffer->is_sending;
 }
 
 /* Packing as late as possible makes one packet of all that a step of the core wrote. */
 static bool pack(struct stream *stream)
 {
-    struct slot *slot = &stream->sends[(stream->packed + 1) % WINDOW];
+    struct buffer *buffer = &stream->sends[(stream->packed + 1) % WINDOW];
     size_t bytes = fifo_bytes(&stream->backlog),
            room = stream->packet_bytes - sizeof(struct packet);
-    if (!bytes || stream->packed - stream->acknowledged == WINDOW || slot->is_sending)
+    if (!bytes || stream->packed - stream->acknowledged == WINDOW || buffer->is_sending)
         return false;
     bytes = bytes < room ? bytes : room;
-    slot->packet->number = ++stream->packed;
-    memcpy(slot->packet->payload, fifo_front(&stream->backlog), bytes);
-    slot->bytes = sizeof(struct packet) + bytes;
+    buffer->packet->number = ++stream->packed;
+    memcpy(buffer->packet->payload, fifo_front(&stream->backlog), bytes);
+    buffer->bytes = sizeof(struct packet) + bytes;
     fifo_consume(&stream->backlog, bytes);
     stream->traffic->bytes_out += bytes;
     return true;
@@ -120,13 +120,13 @@ static void post_receives(struct stream *stream)
     struct endpoint *endpoint = stream->endpoint;
     size_t depth = endpoint->domain->nic->info->rx_attr->size;
     while (!list_is_empty(&stream->vacant) && stream->posted_receives < depth) {
-        struct slot *slot = owner_of(stream->vacant.next, struct slot, vacant);
+        struct buffer *buffer = owner_of(stream->vacant.next, struct buffer, vacant);
         if (!endpoint_posted(endpoint,
-                             fi_recv(endpoint->ep, slot->packet, stream->packet_bytes,
-                                     fi_mr_desc(stream->mr), FI_ADDR_UNSPEC, slot),
+                             fi_recv(endpoint->ep, buffer->packet, stream->packet_bytes,
+                                     fi_mr_desc(stream->mr), FI_ADDR_UNSPEC, buffer),
                              "fi_recv"))
             return;
-        list_remove(&slot->vacant);
+        list_remove(&buffer->vacant);
         stream->posted_receives++;
     }
 }
@@ -136,22 +136,22 @@ static bool post(void *user)
     struct stream *stream = user;
     uint64_t before = stream->posted;
     while ((stream->posted < stream->packed || pack(stream)) &&
-           send_slot(stream, &stream->sends[(stream->posted + 1) % WINDOW]))
+           send_buffer(stream, &stream->sends[(stream->posted + 1) % WINDOW]))
         stream->posted++;
     if (stream->receipt.packets - stream->told >= RECEIPT_EVERY &&
         !stream->bare_receipt.is_sending) {
         stream->bare_receipt.bytes = sizeof(struct packet);
-        send_slot(stream, &stream->bare_receipt);
+        send_buffer(stream, &stream->bare_receipt);
     }
     post_receives(stream);
     return stream->posted != before;
 }
 
 /* Returns whether the packet is one to deliver. Strangers' packets and repeats are dropped. */
-static bool admit(struct stream *stream, const struct slot *slot)
+static bool admit(struct stream *stream, const struct buffer *buffer)
 {
-    const struct packet *packet = slot->packet;
-    if (slot->bytes < sizeof *packet || packet->token != stream->token)
+    const struct packet *packet = buffer->packet;
+    if (buffer->bytes < sizeof *packet || packet->token != stream->token)
         return false;
     if (stream_take_receipt(stream, &packet->receipt) < 0 ||
         packet->number > stream->receipt.packets + WINDOW)
@@ -163,26 +163,26 @@ static bool admit(struct stream *stream, const struct slot *slot)
 static void complete(void *user, struct operation *operation, size_t bytes)
 {
     struct stream *stream = user;
-    struct slot *slot = (struct slot *)operation;
-    if (slot->is_sending) {
-        slot->is_sending = false;
+    struct buffer *buffer = (struct buffer *)operation;
+    if (buffer->is_sending) {
+        buffer->is_sending = false;
         return;
     }
     stream->posted_receives--;
-    slot->bytes = bytes;
-    if (admit(stream, slot)) {
-        stream->arrived[slot->packet->number % WINDOW] = slot;
+    buffer->bytes = bytes;
+    if (admit(stream, buffer)) {
+        stream->arrived[buffer->packet->number % WINDOW] = buffer;
         stream->endpoint->has_news = true;
     } else {
-        list_append(&stream->vacant, &slot->vacant);
+        list_append(&stream->vacant, &buffer->vacant);
     }
 }
 
 int stream_attach(struct stream *stream, struct endpoint *endpoint, struct reason *reason)
 {
     static const struct endpoint_user calls = {post, complete};
-    int rc = domain_register_buffer(endpoint->domain, stream->buffers, SLOTS * stream->packet_bytes,
-                                    &stream->mr, reason);
+    int rc = domain_register_buffer(endpoint->domain, stream->buffers,
+                                    BUFFERS * stream->packet_bytes, &stream->mr, reason);
     if (rc < 0)
         return rc;
     endpoint->calls = &calls;
@@ -225,12 +225,13 @@ int stream_deliver(struct stream *stream, frame_handler *handle, void *context)
 {
     if (stream->is_broken)
         return -EPROTO;
-    for (struct slot *slot; (slot = stream->arrived[(stream->receipt.packets + 1) % WINDOW]);) {
-        size_t bytes = slot->bytes - sizeof(struct packet);
+    for (struct buffer *buffer;
+         (buffer = stream->arrived[(stream->receipt.packets + 1) % WINDOW]);) {
+        size_t bytes = buffer->bytes - sizeof(struct packet);
         stream->arrived[++stream->receipt.packets % WINDOW] = NULL;
         stream->traffic->bytes_in += bytes;
-        int rc = frames_read(&stream->reader, slot->packet->payload, bytes, handle, context);
-        list_append(&stream->vacant, &slot->vacant);
+        int rc = frames_read(&stream->reader, buffer->packet->payload, bytes, handle, context);
+        list_append(&stream->vacant, &buffer->vacant);
         if (rc < 0)
             return rc;
     }
