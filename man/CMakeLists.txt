@@ -14,9 +14,12 @@ if(NOT CMAKE_CROSSCOMPILING)
   add_custom_command(OUTPUT ferry.1 COMMAND ferry --manual > ferry.1 DEPENDS ferry
     COMMENT "Making ferry.1")
   list(APPEND pages ferry.1)
-  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/ferry.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/ferry.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1
+        COMPONENT data)
 endif()
 add_custom_target(man ALL DEPENDS ${pages})
 
-install(DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/man3 DESTINATION ${CMAKE_INSTALL_MANDIR})
-install(FILES ferryd.8 DESTINATION ${CMAKE_INSTALL_MANDIR}/man8)
+install(DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/man3 DESTINATION ${CMAKE_INSTALL_MANDIR}
+        COMPONENT data)
+install(FILES ferryd.8 DESTINATION ${CMAKE_INSTALL_MANDIR}/man8
+        COMPONENT data)

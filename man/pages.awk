@@ -7,7 +7,6 @@ function literal(text) {
     gsub(/\\/, "\\e", text)
     gsub(/-/, "\\-", text)
     gsub(/'/, "\\(aq", text)
-    gsub(/\n/, "\n\\&", text)
     return "\\&" text
 }
 
@@ -57,7 +56,7 @@ function function_page(f,    i, types, related) {
         if (prototypes[f] ~ type_names[i] "[ *]")
             types = types "\n" type_texts[i] "\n"
     if (types)
-        printf ".SH TYPES\n.EX\n%s.EE\n", literal(substr(types, 2)) "\n" > page
+        printf ".SH TYPES\n.EX\n%s.EE\n", literal(substr(types, 2)) > page
     if (prototypes[f] ~ /^int /)
         print ".SH ERRORS\nA negative result is an errno, and\n.BR ferry_last_error (3)\n" \
               "then gives the cause and the fix.\n.BR tensorferry (3)\nlists them." > page

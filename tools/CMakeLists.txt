@@ -1,7 +1,6 @@
 # The ferry program always; the benchmarks and the demo with FERRY_BENCHMARKS.
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/ferry/CMakeLists.txt)
-  add_subdirectory(ferry)
-endif()
+add_subdirectory(ferry)
 if(FERRY_BENCHMARKS)
   add_subdirectory(bench)
+  add_subdirectory(tour)
 endif()

@@ -165,7 +165,7 @@ static void show_text(const struct bench *bench, const json_t *report, struct re
     printf("%s%s\n\n", route, bench->broker ? "" : ", by shared memory");
     free(route);
     double bytes = (double)bench->large_bytes;
-    struct table table = table_start("lrrl", "WORK", "TENSORFERRY", "LIMIT", "");
+    struct table table = table_start("lrrl", (const char *[]){"WORK", "TENSORFERRY", "LIMIT", ""});
     table_add(&table, "round trip of 4 KiB");
     table_add(&table, "%s", figure_time(trip.ours).text);
     table_add(&table, "%s", trip.limit ? figure_time(trip.limit).text : "-");

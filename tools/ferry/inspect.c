@@ -112,7 +112,8 @@ static void show_text(const struct call *call, const ferry_message *message,
     putchar('\n');
     show_metadata(message);
 
-    struct table table = table_start("lllrl", "TENSOR", "DTYPE", "SHAPE", "BYTES", "DEVICE");
+    struct table table =
+        table_start("lllrl", (const char *[]){"TENSOR", "DTYPE", "SHAPE", "BYTES", "DEVICE"});
     for (const ferry_tensor *tensor = tensors; tensor < tensors + count; tensor++) {
         if (!selection_matches(call, tensor->name))
             continue;

@@ -56,6 +56,35 @@ const char *list_of(const json_t *object, const char *path, char *buffer, size_t
     return buffer;
 }
 
+struct ranked {
+    const json_t *item;
+    const char *name;
+    double weight;
+};
+
+static int compare_ranks(const void *left, const void *right)
+{
+    const struct ranked *a = left, *b = right;
+    if (a->weight != b->weight)
+        return a->weight > b->weight ? -1 : 1;
+    return strverscmp(a->name, b->name);
+}
+
+const json_t **report_sort(const json_t *list, double (*weight)(const json_t *item))
+{
+    size_t i, count = json_array_size(list);
+    struct ranked *ranks = must(calloc(count + 1, sizeof *ranks));
+    const json_t **items = must(calloc(count + 1, sizeof *items));
+    json_t *item;
+    json_array_foreach (list, i, item)
+        ranks[i] = (struct ranked){item, text_of(item, "name"), weight ? weight(item) : 0};
+    qsort(ranks, count, sizeof *ranks, compare_ranks);
+    for (i = 0; i < count; i++)
+        items[i] = ranks[i].item;
+    free(ranks);
+    return items;
+}
+
 json_t *report_peer(const json_t *report, const char *broker)
 {
     size_t i;

@@ -19,6 +19,9 @@ const char *text_of(const json_t *object, const char *path);
 /** An array of strings, with commas between them. */
 const char *list_of(const json_t *object, const char *path, char *buffer, size_t capacity);
 
+/** The items of `list`, heaviest first and then by name. `weight` may be NULL. Free the array. */
+const json_t **report_sort(const json_t *list, double (*weight)(const json_t *item));
+
 /** The entry of peers[] with this name or address, or NULL. */
 json_t *report_peer(const json_t *report, const char *broker);
 

@@ -11,14 +11,11 @@
 #define GAP 2
 #define SQUEEZED_WIDTH_MIN 6
 
-struct table table_start(const char *alignment, ...)
+struct table table_start(const char *alignment, const char *const *titles)
 {
     struct table table = {.alignment = alignment};
-    va_list titles;
-    va_start(titles, alignment);
-    for (const char *column = alignment; *column; column++)
-        table_add(&table, "%s", va_arg(titles, const char *));
-    va_end(titles);
+    for (size_t i = 0; alignment[i]; i++)
+        table_add(&table, "%s", titles[i]);
     return table;
 }
 

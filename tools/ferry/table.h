@@ -13,7 +13,7 @@ struct table {
 };
 
 /** Begin a table with one title for each letter of `alignment`. */
-struct table table_start(const char *alignment, ...);
+struct table table_start(const char *alignment, const char *const *titles);
 
 /** Append a cell, row by row. Its text is escaped. */
 void table_add(struct table *table, const char *format, ...) __attribute__((format(printf, 2, 3)));
