@@ -46,9 +46,11 @@ uint64_t ring_publish(struct ring_writer *writer, struct slot_body body, unsigne
     body.next = (uint16_t)writer->next;
 
     struct slot *slot = &ring->slots[index];
-    slot->body = body;
+    /* The old stamp goes first, or a death here would leave an old message looking unreleased. */
+    atomic_store_explicit(&slot->stamp, 0, memory_order_relaxed);
     atomic_store_explicit(&slot->readers, 0, memory_order_relaxed);
-    atomic_store_explicit(&slot->verdict, 0, memory_order_relaxed);
+    atomic_store_explicit(&slot->verdict, 0, memory_order_release);
+    slot->body = body;
     atomic_store_explicit(&slot->stamp, ++writer->sent << STAMP_SHIFT | stamp,
                           memory_order_release);
     atomic_store_explicit(&ring->sent, writer->sent, memory_order_relaxed);

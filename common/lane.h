@@ -131,11 +131,12 @@ struct lane {
 
     /* Room in the channel: given by the broker, and used or taken back by compare-and-swap. */
     alignas(64) _Atomic uint32_t credits;
-    _Atomic uint32_t grant; /* the serial of the want that it answers */
+    _Atomic uint32_t grant; /* the serial of the want that it answers; 1 more once it has lapsed */
 
     /* Written by the client. On a direct lane, `want_serial` is 1 while the sender lacks room. */
     alignas(64) _Atomic uint32_t want_serial;
     _Atomic uint32_t is_finishing;
+    _Atomic uint32_t has_requests; /* direct lanes: the back ring may be in use */
     struct want want;
     _Atomic uint64_t asked;                                /* messages that it wishes to have taken */
     alignas(64) _Atomic uint32_t latency[LATENCY_BUCKETS]; /* by log2 of nanoseconds in transit */
@@ -236,6 +237,16 @@ static inline bool ring_has_next(const struct ring_reader *reader)
 /** Copy out the message that was seen to be next. Returns 0, -ECANCELED if it is void, which leaves
  * it to be released like any other, or -EPROTO if the chain is broken, which takes nothing. */
 int ring_take(struct ring_reader *reader, struct slot_body *body, uint64_t *token);
+
+/** On a direct lane: whether the reader of `ring` has left for good without releasing a message. A
+ * receiver that has closed still holds what it took; a sender that has closed still takes replies. */
+static inline bool lane_has_dropped(struct lane *lane, struct ring *ring, uint64_t token)
+{
+    bool is_forward = ring == &lane->forward;
+    uint32_t state = atomic_load(&lane->ends[is_forward ? SIDE_RECEIVER : SIDE_SENDER].state);
+    return state >= END_DETACHED ||
+           (state == END_CLOSED && is_forward && token_sequence(token) > atomic_load(&ring->taken));
+}
 
 /** Record a verdict. Wake the writer next. */
 static inline void ring_judge(struct ring *ring, uint64_t token, uint32_t verdict)
