@@ -48,6 +48,7 @@ add_test_folder(unit ferry_core ferry_common)
 add_test_folder(system tensorferry)
 
 # Unit tests of modules that those libraries do not hold.
+target_link_libraries(loop_test PRIVATE ferry_daemon)
 target_sources(copy_test PRIVATE ../client/core/copy_host.c ../client/core/copy_rows.c
                                  ../client/core/copy_threads.c)
 
