@@ -1,6 +1,8 @@
 /* broker/io/link_peers.c: see link_peers.h. */
 #include "broker/io/link_peers.h"
 
+#include <strings.h>
+
 void peers_init(struct peers *peers)
 {
     *peers = (struct peers){0};
@@ -30,6 +32,10 @@ struct peer *peers_find(struct peers *peers, const char *name)
 {
     struct peer *peer;
     HASH_FIND_STR(peers->by_name, name, peer);
+    /* A name that came from an environment variable has lost its case. */
+    for (struct peer *each = peers->by_name; each && !peer; each = each->hh.next)
+        if (each->is_configured && strcasecmp(each->name, name) == 0)
+            peer = each;
     return peer;
 }
 
@@ -83,8 +89,11 @@ int peers_configure(struct peers *peers, const struct peer_config *configs, size
     int rc = peers_check(configs, count, reason);
     if (rc < 0)
         return rc;
+    struct peer **listed = calloc(count + 1, sizeof(struct peer *));
+    if (!listed)
+        return explain(reason, -ENOMEM, "out of memory");
     size_t held = 0;
-    while (held < count && peers_hold(peers, configs[held].name))
+    while (held < count && (listed[held] = peers_hold(peers, configs[held].name)))
         held++;
     for (struct peer *peer = peers->by_name, *next; held == count && peer; peer = next) {
         next = peer->hh.next;
@@ -93,12 +102,13 @@ int peers_configure(struct peers *peers, const struct peer_config *configs, size
             forget(peers, peer);
     }
     for (size_t i = 0; i < held; i++) {
-        struct peer *peer = peers_find(peers, configs[i].name);
+        struct peer *peer = listed[i];
         if (held == count) {
             peer->is_configured = true;
             snprintf(peer->address, sizeof peer->address, "%s", configs[i].address);
         }
         peers_release(peers, peer);
     }
+    free(listed);
     return held == count ? 0 : explain(reason, -ENOMEM, "out of memory");
 }

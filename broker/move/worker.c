@@ -193,7 +193,8 @@ static void *run(void *context)
         int64_t wake_at = now - worked_at < THREAD_SPIN ? 0 : prepare_to_sleep(worker);
         pthread_mutex_unlock(&worker->turn);
 
-        if (wake_at > now) {
+        /* The ring that announces the stop may have been collected in this very turn. */
+        if (wake_at > now && !worker->is_stopping) {
             struct timespec nap = {(wake_at - now) / NS_PER_SECOND,
                                    (wake_at - now) % NS_PER_SECOND};
             ppoll(&(struct pollfd){.fd = worker->epoll, .events = POLLIN}, 1,
@@ -274,10 +275,8 @@ void worker_destroy(struct worker *worker)
     if (!worker)
         return;
     if (has_thread(worker)) {
-        worker_hold(worker);
         worker->is_stopping = true;
         eventfd_write(worker->bell, 1);
-        worker_release(worker);
         pthread_join(worker->thread, NULL);
     }
     discard(worker);
