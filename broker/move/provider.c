@@ -7,6 +7,7 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #define OLDEST_VERSION FI_VERSION(1, 17)
 /* From here on "net" is called "tcp", and EFA uses its device's RDMA without being asked. */
@@ -225,6 +226,14 @@ static int open_nic(const struct provider *provider, struct nic *nic, const stru
     return rc < 0 ? explain_call(reason, rc, "fi_fabric") : 0;
 }
 
+/* rxm cuts a larger send up, and in 1.17 fi_close() never returns if half of one has arrived. */
+static uint32_t rxm_eager_bytes(void)
+{
+    const char *setting = getenv("FI_OFI_RXM_BUFFER_SIZE");
+    unsigned long bytes = setting ? strtoul(setting, NULL, 0) : 0;
+    return (uint32_t)MIN(MAX(bytes, 256), 16384) & ~7u;
+}
+
 int provider_open(struct provider *provider, const char *name, const char *names,
                   struct reason *reason)
 {
@@ -235,7 +244,7 @@ int provider_open(struct provider *provider, const char *name, const char *names
                                   .is_tcp = is_tcp,
                                   .follows_route = is_tcp && !names,
                                   .needs_wait_set = is_net,
-                                  .packet_bytes = is_tcp ? 16384 : 8192};
+                                  .packet_bytes = is_tcp ? 16384 : is_verbs ? rxm_eager_bytes() : 8192};
     struct fi_info *list = NULL;
     provider->reaches_gpus = !is_tcp && query(provider_name, FI_HMEM, &list) == 0;
     int rc = provider->reaches_gpus ? 0 : query(provider_name, 0, &list);
