@@ -159,7 +159,7 @@ static uint64_t slot_offset(const struct slot_hold *slot)
 
 static void name_the_fallback(void)
 {
-    log_fallback("gpu-staging", "the fabric cannot reach a GPU pool here or on a peer, so its "
+    log_fallback("gpu_staging", "the fabric cannot reach a GPU pool here or on a peer, so its "
                                 "tensors are staged through pinned host memory");
 }
 

@@ -6,6 +6,7 @@
  * stream waits for the kernel alone, and on the way in the bus need not wait for the caller. */
 #include <stdlib.h>
 
+#include "client/core/copy_host.h"
 #include "client/gpu/transfer.h"
 
 #define OVERLAP_BYTES_MIN (UINT64_C(1) << 20) /* less crosses the bus sooner than streams meet */
@@ -71,7 +72,8 @@ static struct run run_for(const struct crossing *crossing, uintptr_t host, size_
 {
     const struct batch *batch = crossing->transfer->batch;
     *index = batch->run_count;
-    if (batch->run_count) {
+    /* Elsewhere, neighbours may have been pinned apart, and no copy can span both. */
+    if (batch->run_count && crossing->is_pool) {
         struct run last = batch->runs[batch->run_count - 1];
         if (host - (last.host + last.bytes) <= crossing->gap) {
             --*index;
@@ -114,7 +116,7 @@ static void slice_add(struct crossing *crossing, struct plan *plan, bool is_padd
         crossing->used = run.offset + run.bytes;
         crossing->remaining -= smaller(crossing->remaining, count * unit);
         /* The pool's padding can always be read, but written only if it is known to be nobody's. */
-        bool may_cross = crossing->is_upload ? crossing->is_pool : is_padded;
+        bool may_cross = crossing->is_upload || is_padded;
         crossing->gap = may_cross ? (0 - (run.host + run.bytes)) % FERRY_ALIGNMENT : 0;
     }
 }
@@ -162,6 +164,7 @@ static void cross_with_message(struct crossing *crossing, struct selection selec
             if (!table_has_room(&transfer->batch->table, &plan) || plan.count > JOB_UNITS_MAX)
                 slice_flush(crossing);
             transfer_add(transfer, &plan, transfer->compute);
+            transfer->writes_host |= !is_upload;
         } else {
             if (!crossing->scratch)
                 transfer_launch(transfer, transfer->compute);
@@ -176,6 +179,13 @@ static void cross_with_message(struct crossing *crossing, struct selection selec
         transfer->writes_host = true;
     else
         transfer_record(transfer, crossing->bus, true);
+}
+
+static void copy_on_host(const struct copy *copy)
+{
+    struct host_copy plan;
+    host_copy_plan(&plan, copy, false);
+    host_copy_run(&plan, 0, plan.axes[0].count);
 }
 
 /* The CPU packs or unpacks strided memory that the GPU cannot address. */
