@@ -1,9 +1,10 @@
 /* client/gpu/bus.c: copies between a GPU and host memory.
  *
- * A large one goes through scratch, a slice at a time. One kernel packs or unpacks all the tensors of
- * a slice, in the caller's stream order and at the speed of device memory. A copy engine carries the
- * slice on another stream, in one piece for each run of neighbours. So on the way out the caller's
- * stream waits for the kernel alone, and on the way in the bus need not wait for the caller. */
+ * A large one goes through scratch, a slice at a time. One kernel packs or unpacks all the tensors
+ * of a slice, in the caller's stream order and at the speed of device memory. A copy engine carries
+ * the slice on another stream, in one piece for each run of neighbours. So on the way out the
+ * caller's stream waits for the kernel alone, and on the way in the bus need not wait for the
+ * caller. */
 #include <stdlib.h>
 
 #include "client/core/copy_host.h"
@@ -92,10 +93,9 @@ static void slice_add(struct crossing *crossing, struct plan *plan, bool is_padd
     unsigned unit = crossing->is_upload ? plan->from_bytes : plan->to_bytes;
 
     for (uint64_t first = 0; first < plan->count && !transfer->status;) {
-        if (!crossing->scratch &&
-            !(crossing->scratch =
-                  transfer_scratch(transfer, crossing->remaining,
-                                   crossing->is_upload ? crossing->bus : crossing->kernels)))
+        if (!crossing->scratch && !(crossing->scratch = transfer_scratch(
+                                        transfer, crossing->remaining,
+                                        crossing->is_upload ? crossing->bus : crossing->kernels)))
             return;
         size_t index;
         struct run run = run_for(crossing, start + first * unit, &index);

@@ -1,9 +1,10 @@
 /* client/gpu/completion.c: a message's pending GPU work, and the thread that waits for it.
  *
  * The watcher polls events, in naps of a thirtieth of the time that it has waited, so a long kernel
- * costs little CPU and a short copy little delay. Blocking on one event would let a slow stream hold
- * up the messages of the others, and a host function in the stream would stall the caller's compute.
- * With nothing pending it sleeps, but for a look each second at any GPU segments that are mapped. */
+ * costs little CPU and a short copy little delay. Blocking on one event would let a slow stream
+ * hold up the messages of the others, and a host function in the stream would stall the caller's
+ * compute. With nothing pending it sleeps, but for a look each second at any GPU segments that are
+ * mapped. */
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -305,7 +306,8 @@ static void *watch(void *argument)
         if (found || watcher->is_stopping || !list_is_empty(&watcher->arrivals))
             continue;
         bool is_idle = list_is_empty(&fronts);
-        struct timespec until = timespec_of(is_idle ? next_sweep : now + nap_after(now - last_news));
+        struct timespec until =
+            timespec_of(is_idle ? next_sweep : now + nap_after(now - last_news));
         if (is_idle && !gpu->mapped_segments)
             pthread_cond_wait(&watcher->has_news, &watcher->lock);
         else
@@ -335,8 +337,9 @@ static int watcher_tell(struct gpu *gpu, struct pending *pending)
         list_append(&watcher->arrivals, &pending->listed);
     pthread_cond_signal(&watcher->has_news);
     pthread_mutex_unlock(&watcher->lock);
-    return error ? fail(-error, "cannot start the thread that waits for the GPU: %s; raise the "
-                                "limit on threads (ulimit -u)",
+    return error ? fail(-error,
+                        "cannot start the thread that waits for the GPU: %s; raise the "
+                        "limit on threads (ulimit -u)",
                         strerror(error))
                  : 0;
 }

@@ -22,9 +22,10 @@ int gpu_map(ferry_client *client, pool_address address, uint64_t bytes, bool wri
 int gpu_copy(ferry_client *client, const struct copy *copies, size_t count, void *stream,
              struct gpu_work **work);
 
-/** Call `done` once `work` and everything now on `stream` have finished, with 0 or a negative errno.
- * It runs on the completion thread or, if nothing is pending, before this returns; on failure it is
- * never called. `device` is the GPU whose default stream NULL means, if `work` names none. */
+/** Call `done` once `work` and everything now on `stream` have finished, with 0 or a negative
+ * errno. It runs on the completion thread or, if nothing is pending, before this returns; on
+ * failure it is never called. `device` is the GPU whose default stream NULL means, if `work` names
+ * none. */
 int gpu_after(ferry_client *client, struct gpu_work *work, ferry_device device, void *stream,
               void (*done)(void *context, int status), void *context);
 

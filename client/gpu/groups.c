@@ -1,8 +1,9 @@
 /* client/gpu/groups.c: stream groups, and the scratch memory that lets their copies run ahead.
  *
- * A group holds nothing of its caller's stream but the number, so the stream may be destroyed at any
- * time. Past GROUPS_MAX, a new stream takes over the least recently used group that has no options.
- * Idle scratch goes to whichever group asks, but a group only ever waits for scratch of its own. */
+ * A group holds nothing of its caller's stream but the number, so the stream may be destroyed at
+ * any time. Past GROUPS_MAX, a new stream takes over the least recently used group that has no
+ * options. Idle scratch goes to whichever group asks, but a group only ever waits for scratch of
+ * its own. */
 #include <stdlib.h>
 
 #include "client/gpu/state.h"

@@ -17,8 +17,8 @@ BY_VALUE_KERNEL(ferry_move_small, TABLE_SMALL_BYTES)
 BY_VALUE_KERNEL(ferry_move_medium, TABLE_MEDIUM_BYTES)
 BY_VALUE_KERNEL(ferry_move_large, TABLE_LARGE_BYTES)
 
-extern "C" __global__ __launch_bounds__(TABLE_THREADS) void ferry_move_uploaded(
-    const table_header *__restrict__ table)
+extern "C" __global__
+__launch_bounds__(TABLE_THREADS) void ferry_move_uploaded(const table_header *__restrict__ table)
 {
     move_tile(table, blockIdx.x, threadIdx.x);
 }

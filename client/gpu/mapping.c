@@ -163,8 +163,7 @@ static int map_segment(struct gpu *gpu, unsigned pool, uint32_t segment, bool wr
 {
     ferry_client *client = gpu->client;
     struct pool_mapping *mapping = gpu->pools[pool];
-    struct segment_place place =
-        place_of(mapping, writable, segment);
+    struct segment_place place = place_of(mapping, writable, segment);
     uint32_t mapped = *place.generation;
     if (mapped && mapped == client->namespace_page->generation[pool][segment])
         return 0;
@@ -231,8 +230,7 @@ void mappings_sweep(struct gpu *gpu)
     for (unsigned pool = 1; pool < client->pool_count; pool++) {
         struct pool_mapping *mapping = gpu->pools[pool];
         for (uint32_t i = 0; mapping && i < 2 * mapping->segment_count; i++) {
-            struct segment_place place =
-                place_of(mapping, i % 2, i / 2);
+            struct segment_place place = place_of(mapping, i % 2, i / 2);
             if (!*place.generation ||
                 *place.generation == client->namespace_page->generation[pool][i / 2])
                 continue;

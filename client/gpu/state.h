@@ -25,7 +25,7 @@ struct device {
 
     /* Locked. */
     struct list spare_fences;
-    struct list groups;                   /* least recently used first */
+    struct list groups;                 /* least recently used first */
     struct list scratch[SCRATCH_KINDS]; /* that no call is using; likewise */
 };
 

@@ -1,8 +1,8 @@
 /* client/gpu/table.h: the table of copies that one launch of the kernel carries out.
  *
- * It is a header, the jobs, and then the layouts of the strided ones, with no pointer into itself, so
- * the same bytes serve as kernel arguments and as an upload. Each block of the grid moves one tile
- * of one job. This file is both C and CUDA. */
+ * It is a header, the jobs, and then the layouts of the strided ones, with no pointer into itself,
+ * so the same bytes serve as kernel arguments and as an upload. Each block of the grid moves one
+ * tile of one job. This file is both C and CUDA. */
 #pragma once
 #include <stdint.h>
 
@@ -11,7 +11,8 @@
 #define TILE_UNITS 4096  /* of any other */
 #define JOB_UNITS_MAX (1u << 30)
 
-/* A launch pays for all of a kernel's arguments, used or not, so there is a kernel for each size. */
+/* A launch pays for all of a kernel's arguments, used or not, so there is a kernel for each size.
+ */
 #define TABLE_SMALL_BYTES 1024
 #define TABLE_MEDIUM_BYTES 8192
 #define TABLE_LARGE_BYTES 32000
@@ -30,7 +31,7 @@ struct table_job {
     uint32_t count; /* of units */
     uint32_t first_tile;
     uint32_t layout;    /* 0, or 1 + its offset from the end of the jobs */
-    uint8_t unit_bytes; /* of raw units, to which both sides are aligned */
+    uint8_t unit_bytes; /* at the source; raw units are aligned to it on both sides */
     uint8_t from_format, to_format;
     uint8_t is_misaligned; /* numbers have to be moved byte by byte */
 };

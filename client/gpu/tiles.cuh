@@ -10,6 +10,13 @@
 #include "client/gpu/table.h"
 
 #define TILE_CODE static inline __host__ __device__
+#ifdef __CUDA_ARCH__
+#define UNROLL _Pragma("unroll")
+#define KEEP_ROLLED _Pragma("unroll 1")
+#else
+#define UNROLL
+#define KEEP_ROLLED
+#endif
 
 /* Loads that each thread has in flight before its first store. */
 constexpr unsigned DEPTH = 4;
@@ -26,6 +33,7 @@ TILE_CODE void move_words(const char *from, char *to, unsigned bytes, unsigned t
     if (tail + thread < bytes)
         to[tail + thread] = from[tail + thread];
 
+    KEEP_ROLLED
     for (unsigned i = thread; i < words; i += DEPTH * TABLE_THREADS) {
         Word loaded[DEPTH] = {};
         for (unsigned k = 0; k < DEPTH; k++)
@@ -54,48 +62,69 @@ TILE_CODE void move_plain(const table_job &job, unsigned tile, unsigned thread)
         move_words<uint8_t>(from, to, bytes, thread);
 }
 
-template <typename Word> struct raw_units {
-    using value = Word;
-    static constexpr unsigned from_bytes = sizeof(Word), to_bytes = sizeof(Word);
+/* The other jobs choose a width or a format for each unit. All threads choose alike, so that costs
+ * little, and it keeps the kernel small enough to build for every architecture. */
 
-    TILE_CODE Word load(const table_job &, uint64_t address)
-    {
-        return *(const Word *)address;
+TILE_CODE uint4 load_unit(uint64_t address, unsigned bytes, bool is_misaligned)
+{
+    uint4 unit = {};
+    if (is_misaligned) {
+        const uint8_t *low = (const uint8_t *)address;
+        unit.x = low[0] | low[1] << 8 | (bytes == 4 ? low[2] << 16 | (uint32_t)low[3] << 24 : 0);
+    } else if (bytes == 4) {
+        unit.x = *(const uint32_t *)address;
+    } else if (bytes == 2) {
+        unit.x = *(const uint16_t *)address;
+    } else if (bytes == 16) {
+        unit = *(const uint4 *)address;
+    } else if (bytes == 8) {
+        uint2 pair = *(const uint2 *)address;
+        unit = {pair.x, pair.y, 0, 0};
+    } else {
+        unit.x = *(const uint8_t *)address;
     }
+    return unit;
+}
 
-    TILE_CODE void store(const table_job &, uint64_t address, Word word)
-    {
-        *(Word *)address = word;
+TILE_CODE void store_unit(uint64_t address, unsigned bytes, bool is_misaligned, uint4 unit)
+{
+    if (is_misaligned) {
+        for (unsigned i = 0; i < 4; i++)
+            if (i < bytes)
+                ((uint8_t *)address)[i] = (uint8_t)(unit.x >> 8 * i);
+    } else if (bytes == 4) {
+        *(uint32_t *)address = unit.x;
+    } else if (bytes == 2) {
+        *(uint16_t *)address = (uint16_t)unit.x;
+    } else if (bytes == 16) {
+        *(uint4 *)address = unit;
+    } else if (bytes == 8) {
+        *(uint2 *)address = {unit.x, unit.y};
+    } else {
+        *(uint8_t *)address = (uint8_t)unit.x;
     }
-};
+}
 
-template <typename From, typename To> struct cast_units {
-    using value = From;
-    static constexpr unsigned from_bytes = sizeof(From), to_bytes = sizeof(To);
-
-    TILE_CODE From load(const table_job &job, uint64_t address)
-    {
-        if (!job.is_misaligned)
-            return *(const From *)address;
-        From number;
-        memcpy((void *)&number, (const char *)address, sizeof number);
-        return number;
-    }
-
-    TILE_CODE void store(const table_job &job, uint64_t address, From number)
-    {
-        To rounded = To(float(number));
-        if (job.is_misaligned)
-            memcpy((char *)address, (const void *)&rounded, sizeof rounded);
-        else
-            *(To *)address = rounded;
-    }
-};
+TILE_CODE uint32_t convert(uint32_t bits, unsigned from, unsigned to)
+{
+    float number;
+    bits <<= from == FORMAT_BFLOAT16 ? 16 : 0;
+    memcpy(&number, &bits, sizeof number);
+    if (from == FORMAT_FLOAT16)
+        number = __half2float(__half_raw{(unsigned short)bits});
+    if (to == FORMAT_FLOAT16)
+        return __half_raw(__float2half_rn(number)).x;
+    if (to == FORMAT_BFLOAT16)
+        return __nv_bfloat16_raw(__float2bfloat16_rn(number)).x;
+    memcpy(&bits, &number, sizeof bits);
+    return bits;
+}
 
 TILE_CODE void locate(const table_layout *layout, uint64_t index, uint64_t &from, uint64_t &to)
 {
     const table_dimension *dimension = (const table_dimension *)(layout + 1);
     index += layout->first;
+    KEEP_ROLLED
     for (uint64_t d = 1; d < layout->ndim; d++, dimension++) {
         uint64_t outer = index / dimension->size, inner = index - outer * dimension->size;
         from += inner * dimension->from_stride;
@@ -106,18 +135,20 @@ TILE_CODE void locate(const table_layout *layout, uint64_t index, uint64_t &from
     to += index * dimension->to_stride;
 }
 
-template <typename Units>
 TILE_CODE void move_units(const table_job &job, const table_layout *layout, unsigned tile,
                           unsigned thread)
 {
+    unsigned from_bytes = job.unit_bytes, to_bytes = job.unit_bytes;
+    if (job.to_format != FORMAT_RAW)
+        to_bytes = job.to_format == FORMAT_FLOAT32 ? 4 : 2;
     unsigned begin = tile * TILE_UNITS;
     unsigned end = job.count - begin < TILE_UNITS ? job.count : begin + TILE_UNITS;
+
+    KEEP_ROLLED
     for (unsigned i = begin + thread; i < end; i += DEPTH * TABLE_THREADS) {
-        typename Units::value loaded[DEPTH] = {};
+        uint4 loaded[DEPTH] = {};
         uint64_t to[DEPTH] = {};
-#ifdef __CUDA_ARCH__
-#pragma unroll
-#endif
+        UNROLL
         for (unsigned k = 0; k < DEPTH; k++) {
             uint64_t index = i + k * TABLE_THREADS, from = job.from;
             if (index >= end)
@@ -126,14 +157,18 @@ TILE_CODE void move_units(const table_job &job, const table_layout *layout, unsi
             if (layout) {
                 locate(layout, index, from, to[k]);
             } else {
-                from += index * Units::from_bytes;
-                to[k] += index * Units::to_bytes;
+                from += index * from_bytes;
+                to[k] += index * to_bytes;
             }
-            loaded[k] = Units::load(job, from);
+            loaded[k] = load_unit(from, from_bytes, job.is_misaligned);
         }
-        for (unsigned k = 0; k < DEPTH; k++)
+        UNROLL
+        for (unsigned k = 0; k < DEPTH; k++) {
+            if (job.to_format != FORMAT_RAW)
+                loaded[k].x = convert(loaded[k].x, job.from_format, job.to_format);
             if (i + k * TABLE_THREADS < end)
-                Units::store(job, to[k], loaded[k]);
+                store_unit(to[k], to_bytes, job.is_misaligned, loaded[k]);
+        }
     }
 }
 
@@ -153,28 +188,8 @@ TILE_CODE void move_tile(const table_header *table, unsigned block, unsigned thr
     auto layout = job.layout ? (const table_layout *)(layouts + job.layout - 1) : nullptr;
     unsigned tile = block - job.first_tile;
 
-    if (job.from_format == FORMAT_FLOAT32 && job.to_format == FORMAT_FLOAT16)
-        move_units<cast_units<float, __half>>(job, layout, tile, thread);
-    else if (job.from_format == FORMAT_FLOAT32)
-        move_units<cast_units<float, __nv_bfloat16>>(job, layout, tile, thread);
-    else if (job.from_format == FORMAT_FLOAT16 && job.to_format == FORMAT_FLOAT32)
-        move_units<cast_units<__half, float>>(job, layout, tile, thread);
-    else if (job.from_format == FORMAT_FLOAT16)
-        move_units<cast_units<__half, __nv_bfloat16>>(job, layout, tile, thread);
-    else if (job.from_format == FORMAT_BFLOAT16 && job.to_format == FORMAT_FLOAT32)
-        move_units<cast_units<__nv_bfloat16, float>>(job, layout, tile, thread);
-    else if (job.from_format == FORMAT_BFLOAT16)
-        move_units<cast_units<__nv_bfloat16, __half>>(job, layout, tile, thread);
-    else if (!layout)
-        move_plain(job, tile, thread);
-    else if (job.unit_bytes == 16)
-        move_units<raw_units<uint4>>(job, layout, tile, thread);
-    else if (job.unit_bytes == 8)
-        move_units<raw_units<uint64_t>>(job, layout, tile, thread);
-    else if (job.unit_bytes == 4)
-        move_units<raw_units<uint32_t>>(job, layout, tile, thread);
-    else if (job.unit_bytes == 2)
-        move_units<raw_units<uint16_t>>(job, layout, tile, thread);
+    if (layout || job.to_format != FORMAT_RAW)
+        move_units(job, layout, tile, thread);
     else
-        move_units<raw_units<uint8_t>>(job, layout, tile, thread);
+        move_plain(job, tile, thread);
 }

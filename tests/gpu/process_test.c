@@ -1,4 +1,5 @@
-/* tests/gpu/process_test.c: GPU tensors between processes, whatever they see and however they end. */
+/* tests/gpu/process_test.c: GPU tensors between processes, whatever they see and however they end.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

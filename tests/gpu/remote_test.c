@@ -109,7 +109,8 @@ static void a_lazy_read_goes_from_one_gpu_to_another(void **state)
     begin();
     size_t bytes = 150 * MiB;
     void *target = memory_on(GPU0, bytes);
-    ferry_receiver *receiver = receiver_of(sink, "topic/t@b0", CHANNEL_OPTIONS(.flags = FERRY_LAZY));
+    ferry_receiver *receiver =
+        receiver_of(sink, "topic/t@b0", CHANNEL_OPTIONS(.flags = FERRY_LAZY));
     send_on(source, sender_of(source, "topic/t", NULL), GPU0, bytes, 1);
     ferry_message *message = receive(receiver);
     assert_null(payload_of(message)->data);

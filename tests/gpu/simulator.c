@@ -405,8 +405,7 @@ FORWARD(cuStreamWaitEvent, issue(stream, (struct step){.kind = STEP_WAIT, .await
 CUresult cuEventRecord(CUevent event, CUstream stream)
 {
     LOCKED();
-    if (resolve(stream)->context != CURRENT ||
-        (event->stream && event->stream->context != CURRENT))
+    if (resolve(stream)->context != CURRENT || (event->stream && event->stream->context != CURRENT))
         abort();
     *event = end_of(stream);
     return CURRENT->fault;
@@ -460,8 +459,9 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext to_context, CUdeviceptr fro
 {
     LOCKED();
     struct step step = {.from = cuda_pointer(from), .to = cuda_pointer(to), .count = bytes};
-    if (!is_device_memory(step.from, bytes, false) || range_at(step.from)->context != from_context ||
-        !is_device_memory(step.to, bytes, true) || range_at(step.to)->context != to_context)
+    if (!is_device_memory(step.from, bytes, false) ||
+        range_at(step.from)->context != from_context || !is_device_memory(step.to, bytes, true) ||
+        range_at(step.to)->context != to_context)
         return CUDA_ERROR_INVALID_VALUE;
     return issue(stream, step);
 }

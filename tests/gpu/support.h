@@ -1,8 +1,8 @@
 /* tests/gpu/support.h: what the GPU tests add to the system tests' harness.
  *
  * Each test runs in a process of its own, because a crashed kernel ruins CUDA for a process and
- * because CUDA does not survive fork: a test starts its children first, and calls gpu_start() after.
- * With --list a program prints the names of its tests. */
+ * because CUDA does not survive fork: a test starts its children first, and calls gpu_start()
+ * after. With --list a program prints the names of its tests. */
 #pragma once
 #include "common/cuda/driver.h"
 #include "tests/system/harness.h"
