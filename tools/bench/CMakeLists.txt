@@ -40,3 +40,8 @@ endif()
 # The parameter service.
 
 # With a GPU.
+if(FERRY_CUDA)
+  ferry_add_benchmark(gpu_bench SOURCES gpu_common.c LIBRARIES ferry_cuda CUDA::cudart_static)
+  ferry_embed_kernels(gpu_bench step_kernel gpu_step.cu)
+  ferry_add_benchmark(gpu_sweep_bench SOURCES gpu_common.c LIBRARIES CUDA::cudart_static)
+endif()
