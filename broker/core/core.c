@@ -51,7 +51,7 @@ void core_destroy(struct core *core)
     list_each (node, &core->spaces)
         channels_delete(owner_of(node, struct space, node));
     run_agenda(core);
-    links_destroy(core);
+    link_discard_all(core);
     list_each (node, &core->spaces) {
         struct space *space = owner_of(node, struct space, node);
         for (unsigned i = 0; i < space->pool_count; i++)

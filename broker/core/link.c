@@ -197,7 +197,7 @@ void links_init(struct core *core)
     core->loopback->peer = core->self;
 }
 
-void links_destroy(struct core *core)
+void link_discard_all(struct core *core)
 {
     list_each (node, &core->links)
         link_free(owner_of(node, struct link, node));

@@ -46,7 +46,7 @@ struct party {
 };
 
 void links_init(struct core *core);
-void links_destroy(struct core *core);
+void link_discard_all(struct core *core);
 
 /** The link for a peer's name or address, or the loopback for "" and our own name. It may be down;
  * it is dialled for as long as it has parties. */
