@@ -18,7 +18,7 @@ ROUNDS = 5
 
 
 class Server:
-    """One thread's channels and CUDA graph. It sends itself each request, and waits for the answer."""
+    """One thread's channels and CUDA graph. It sends itself each request and awaits the answer."""
 
     def __init__(self, client: tensorferry.Client, model: torch.nn.Module, number: int) -> None:
         self.requests = client.receiver(f"mailbox/requests-{number}")
