@@ -1,4 +1,6 @@
 /* broker/core/report.c: one namespace's pools, clients and channels as JSON. */
+#include "broker/core/report.h"
+
 #include <jansson.h>
 
 #include "broker/core/edge/direct.h"
@@ -35,16 +37,17 @@ static json_t *report_pool(struct pool *pool)
         for (int i = 0; i < CLAIM_PARTS; i++)
             waiting += claim->parts[i].pool == pool->index ? claim->parts[i].bytes : 0;
     }
-    return json_pack("{so so so so so so so so so}", "name", text(pool->name), "size_bytes",
+    return json_pack("{so so so so so so so so so so}", "name", text(pool->name), "size_bytes",
                      count(pool_bytes(pool)), "used_bytes", count(pool->ranges.used_bytes),
                      "committed_bytes", count(pool->committed_bytes), "largest_free_bytes",
                      count(ranges_largest_free(&pool->ranges)), "inbound_bytes",
-                     count(pool->ranges.used_bytes - pool->client_bytes), "retained_bytes",
-                     count(pool->kept_bytes), "waiting_bytes", count(waiting), "page_bytes",
+                     count(pool->ranges.used_bytes - pool->client_bytes), "reserved_bytes",
+                     count(pool->config.inbound_bytes), "retained_bytes", count(pool->kept_bytes),
+                     "waiting_bytes", count(waiting), "page_bytes",
                      count(pool->config.description.page_bytes));
 }
 
-static json_t *report_client(struct client *client)
+static json_t *report_client(struct client *client, struct traffic *traffic)
 {
     uint64_t allocated = 0, sent = client->sent_messages, sent_bytes = client->sent_bytes;
     uint64_t received = client->received_messages, received_bytes = client->received_bytes;
@@ -61,6 +64,9 @@ static json_t *report_client(struct client *client)
             received_bytes += ring->taken_bytes;
         }
     }
+    traffic->messages += sent;
+    traffic->bytes += sent_bytes;
+    traffic->copied_bytes += client->page->copied_bytes;
     return json_pack("{so si so so so so so so so}", "name", text(client->name), "pid", client->pid,
                      "allocated_bytes", count(allocated), "held_bytes",
                      count(client->held_bytes + direct_held_bytes(client)), "sent_messages",
@@ -69,11 +75,41 @@ static json_t *report_client(struct client *client)
                      count(client->page->copied_bytes));
 }
 
-static void add_lane_totals(struct lane_totals **all, struct port *port)
+/* The channel that this port receives from, if its home is here. */
+static struct channel *local_source(struct port *port)
 {
-    struct channel *channel = channel_find(port->space, port->channel);
-    if (!channel || port->settings.role != ROLE_RECEIVER || !port->is_linked ||
-        !link_is_local(port->party.link))
+    bool is_local = port->settings.role == ROLE_RECEIVER &&
+                    (!*port->home || (port->is_linked && link_is_local(port->party.link)));
+    return is_local ? channel_find(port->space, port->channel) : NULL;
+}
+
+void report_retire_client(struct client *client)
+{
+    struct traffic *retired = &client->space->retired;
+    retired->messages += client->sent_messages;
+    retired->bytes += client->sent_bytes;
+    retired->copied_bytes += client->page->copied_bytes;
+}
+
+void report_retire_port(struct port *port)
+{
+    struct channel *channel = local_source(port);
+    for (int i = 0; i < LATENCY_BUCKETS; i++) {
+        uint32_t samples = port->lane->latency[i];
+        port->space->retired.latency[i] += samples;
+        if (channel)
+            channel->retired_latency[i] += samples;
+    }
+}
+
+static void add_lane_totals(struct lane_totals **all, struct traffic *traffic, struct port *port)
+{
+    if (!port->lane)
+        return;
+    for (int i = 0; i < LATENCY_BUCKETS; i++)
+        traffic->latency[i] += port->lane->latency[i];
+    struct channel *channel = local_source(port);
+    if (!channel)
         return;
     struct lane_totals *totals;
     HASH_FIND_PTR(*all, &channel, totals);
@@ -111,12 +147,16 @@ static json_t *report_latency(const uint64_t *buckets)
     if (!samples)
         return json_null();
     return json_pack("{so so so}", "samples", count(samples), "p50_ns",
-                     percentile(buckets, samples, 0.5), "p99_ns", percentile(buckets, samples, 0.99));
+                     percentile(buckets, samples, 0.5), "p99_ns",
+                     percentile(buckets, samples, 0.99));
 }
 
 static json_t *report_channel(struct channel *channel, const struct lane_totals *lanes)
 {
     uint64_t depth = channel->depth + lanes->depth;
+    uint64_t latency[LATENCY_BUCKETS];
+    for (int i = 0; i < LATENCY_BUCKETS; i++)
+        latency[i] = channel->retired_latency[i] + lanes->latency[i];
     bool is_topic = channel->kind == KIND_TOPIC;
     struct member *slowest =
         (is_topic ? channel->awaited_count : depth) ? channel_slowest(channel) : NULL;
@@ -131,7 +171,7 @@ static json_t *report_channel(struct channel *channel, const struct lane_totals 
         count(channel->messages_total + lanes->messages_total), "bytes_total",
         count(channel->bytes_total + lanes->bytes_total), "redelivered_total",
         count(channel->redelivered_total), "set_aside_total", count(channel->set_aside_total),
-        "lost_total", count(channel->lost_total), "latency", report_latency(lanes->latency));
+        "lost_total", count(channel->lost_total), "latency", report_latency(latency));
     if (is_topic) {
         json_object_set_new(report, "version",
                             channel->has_version ? count(channel->version) : json_null());
@@ -142,12 +182,25 @@ static json_t *report_channel(struct channel *channel, const struct lane_totals 
     return report;
 }
 
+static json_t *report_totals(const struct space *space, const struct traffic *traffic)
+{
+    json_t *buckets = json_array();
+    for (int i = 0; i < LATENCY_BUCKETS; i++)
+        json_array_append_new(buckets, count(traffic->latency[i]));
+    return json_pack("{so so so so so so so}", "messages_total", count(traffic->messages),
+                     "bytes_total", count(traffic->bytes), "copied_bytes",
+                     count(traffic->copied_bytes), "lost_total", count(space->lost_total),
+                     "set_aside_total", count(space->set_aside_total), "latency",
+                     report_latency(traffic->latency), "latency_buckets", buckets);
+}
+
 json_t *core_report(struct space *space)
 {
     static const struct lane_totals none;
     struct core *core = space->core;
     json_t *pools = json_array(), *clients = json_array(), *channels = json_array();
     struct lane_totals *all = NULL, *totals;
+    struct traffic traffic = space->retired;
 
     for (unsigned i = 0; i < space->pool_count; i++)
         json_array_append_new(pools, report_pool(&space->pools[i]));
@@ -155,9 +208,9 @@ json_t *core_report(struct space *space)
         struct client *client = owner_of(node, struct client, node);
         if (!client->connection)
             continue;
-        json_array_append_new(clients, report_client(client));
+        json_array_append_new(clients, report_client(client, &traffic));
         list_each (port, &client->ports)
-            add_lane_totals(&all, owner_of(port, struct port, node));
+            add_lane_totals(&all, &traffic, owner_of(port, struct port, node));
     }
     for (struct channel *channel = space->channels; channel; channel = channel->hh.next) {
         HASH_FIND_PTR(all, &channel, totals);
@@ -170,11 +223,10 @@ json_t *core_report(struct space *space)
         free(totals);
     }
 
-    json_t *report = json_pack("{s{so so so so} so so so s[]}", "broker", "name",
-                               text(core->self.name), "namespace", text(space->name), "lost_total",
-                               count(space->lost_total), "set_aside_total",
-                               count(space->set_aside_total), "pools", pools, "clients", clients,
-                               "channels", channels, "peers");
+    json_t *report =
+        json_pack("{s{so so} so so so so s[]}", "broker", "name", text(core->self.name),
+                  "namespace", text(space->name), "totals", report_totals(space, &traffic), "pools",
+                  pools, "clients", clients, "channels", channels, "peers");
     if (core->io.describe)
         core->io.describe(core->io.context, space->context, report);
     return report;

@@ -23,6 +23,12 @@
 
 struct pool;
 
+/* What a namespace's clients have done. */
+struct traffic {
+    uint64_t messages, bytes, copied_bytes;
+    uint64_t latency[LATENCY_BUCKETS];
+};
+
 struct space {
     struct core *core;
     void *context;
@@ -44,6 +50,7 @@ struct space {
     uint32_t client_count;
     struct channel *channels;
     uint64_t lost_total, set_aside_total;
+    struct traffic retired; /* of clients and ports that are gone */
 };
 
 struct core {

@@ -39,15 +39,16 @@ static const struct metric {
     {POOL, "size_bytes", "pool_size_bytes", "The size of the pool."},
     {POOL, "used_bytes", "pool_used_bytes", "Bytes that are allocated."},
     {POOL, "committed_bytes", "pool_committed_bytes", "Bytes that have memory behind them."},
-    {POOL, "inbound_bytes", "pool_inbound_bytes", "Bytes kept for messages from other hosts."},
+    {POOL, "inbound_bytes", "pool_inbound_bytes", "Of those, bytes from other hosts."},
+    {POOL, "reserved_bytes", "pool_reserved_bytes", "Bytes that clients cannot allocate."},
     {POOL, "largest_free_bytes", "pool_largest_free_bytes", "The largest free block."},
-    {POOL, "waiting", "pool_waiting_allocations", "Allocations that wait for memory."},
+    {POOL, "waiting_bytes", "pool_waiting_bytes", "Bytes that allocations are waiting for."},
     {PATTERN, "count", "channels", "Channels that match the pattern."},
     {PATTERN, "depth", "channel_depth", "Messages that wait in them."},
     {PATTERN, "bytes", "channel_bytes", "Bytes that wait in them."},
     {PATTERN, "senders", "channel_senders", "Their senders."},
     {PATTERN, "receivers", "channel_receivers", "Their receivers."},
-    {PATTERN, "full", "channels_full", "Those of them that hold their max_messages."},
+    {PATTERN, "full", "channels_full", "Those of them that make senders wait."},
     {PATTERN, "messages_total", "channel_messages_total", "Messages sent to one named channel."},
     {PATTERN, "bytes_total", "channel_message_bytes_total", "Bytes sent to one named channel."},
     {FABRIC, "info", "fabric_info", "Always 1; the label names the provider."},
@@ -101,8 +102,12 @@ static void fold_channels(json_t *row, const json_t *channels, const char *patte
         if (fnmatch(pattern, text_of(channel, "name"), 0) != 0)
             continue;
         double most = number_of(channel, "max_messages");
+        /* The broker does not see a sender wait on a direct lane. */
+        bool is_mailbox = strncmp(text_of(channel, "name"), "mailbox/", 8) == 0;
         add(row, "count", 1);
-        add(row, "full", most > 0 && number_of(channel, "depth") >= most);
+        add(row, "full",
+            number_of(channel, "waiting_senders") > 0 ||
+                (is_mailbox && number_of(channel, "depth") >= most));
         for (size_t i = 0; i < sizeof gauges / sizeof *gauges; i++)
             add(row, gauges[i], number_of(channel, gauges[i]));
         if (is_one_name) {

@@ -28,21 +28,21 @@ groups:
           summary: "Consumers in {{ $labels.namespace }} keep failing. Inspect queue/NAME.dead."
 
       - alert: FerryPoolNearlyFull
-        expr: ferry_pool_used_bytes / (ferry_pool_size_bytes - ferry_pool_inbound_bytes) > 0.9
+        expr: ferry_pool_used_bytes / (ferry_pool_size_bytes - ferry_pool_reserved_bytes) > 0.9
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: "Pool {{ $labels.pool }} is nearly full. ferry stats shows who holds it."
 
       - alert: FerryAllocationsWaiting
-        expr: ferry_pool_waiting_allocations > 0
+        expr: ferry_pool_waiting_bytes > 0
         for: 5m
         labels: {severity: warning}
         annotations:
           summary: "Clients wait for memory in pool {{ $labels.pool }}. Raise its size."
 
       - alert: FerryChannelFull
-        expr: ferry_channels_full{channel!~"topic/.*"} > 0
+        expr: ferry_channels_full > 0
         for: 10m
         labels: {severity: warning}
         annotations:

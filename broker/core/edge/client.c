@@ -5,6 +5,7 @@
 #include "broker/core/edge/fetch.h"
 #include "broker/core/edge/port.h"
 #include "broker/core/query.h"
+#include "broker/core/report.h"
 #include "common/skeleton.h"
 
 #define PENDING_MAX 1024
@@ -468,6 +469,7 @@ void core_client_gone(struct client *client)
         port_abandon(owner_of(node, struct port, node));
     for (uint32_t number = 0; number < client->blocks.used; number++)
         disown(client_block(client, number));
+    report_retire_client(client);
     cell_give(client->space, client->cell);
     client->page = NULL;
     free_if_forgotten(client);

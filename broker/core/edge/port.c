@@ -2,6 +2,7 @@
 #include "broker/core/edge/port.h"
 
 #include "broker/core/edge/direct.h"
+#include "broker/core/report.h"
 
 #define IDLE_POLLS_BEFORE_COOLING 512
 #define REOPEN_INTERVAL (250 * MILLISECONDS)
@@ -114,6 +115,7 @@ static void port_detach(struct port *port, bool is_crash)
         outbound_detach(port);
         inbound_detach(port);
         client_remove_handle(port->client, &port->handle);
+        report_retire_port(port);
         cell_give(port->space, port->cell);
     }
     bell_drop(core_of(port), port->bell);

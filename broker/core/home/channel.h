@@ -130,6 +130,7 @@ struct channel {
     uint64_t awaited_count, awaited_bytes;
 
     uint64_t messages_total, bytes_total, redelivered_total, set_aside_total, lost_total;
+    uint32_t retired_latency[LATENCY_BUCKETS]; /* of local receivers that are gone */
     char name[];
 };
 
