@@ -23,7 +23,7 @@ target_link_libraries(simulated_ferryd PRIVATE gpu_simulator ferry_daemon)
 set_target_properties(simulated_ferryd PROPERTIES OUTPUT_NAME ferryd
                       RUNTIME_OUTPUT_DIRECTORY ${simulated}/bin)
 
-foreach(topic copy memory order process remote)
+foreach(topic chaos copy memory order process remote)
   set(name gpu_${topic}_test)
   add_library(${name}_cases OBJECT ${topic}_test.c)
   target_link_libraries(${name}_cases PUBLIC gpu_support)
