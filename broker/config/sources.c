@@ -2,7 +2,7 @@
  *
  * inih tells sections, comments and assignments apart. It would also cut lines at 200 bytes and
  * titles at 50, and take an indented key for the rest of the value above. So it is shown each line
- * without its indentation, and titles and values are taken from the whole line. */
+ * from its first word to its separator, and titles and values are taken from the whole line. */
 #include <ctype.h>
 #include <errno.h>
 #include <ini.h>
@@ -14,6 +14,7 @@
 #define BLANKS " \t\f\v"
 #define BYTE_ORDER_MARK "\xef\xbb\xbf"
 #define NO_BREAK_SPACE "\xc2\xa0"
+#define KEY_SHOWN_MAX 80
 #define PREFIX "FERRYD_"
 
 struct reader {
@@ -113,7 +114,10 @@ static char *next_line(char *shown, int capacity, void *context)
         read_title(reader, reader->line);
         reader->line = NULL;
     }
-    snprintf(shown, (size_t)capacity - 1, "%s", reader->line ? reader->line : "");
+    line = reader->line ? reader->line : "";
+    size_t head = strcspn(line, "=:");
+    snprintf(shown, (size_t)capacity, "%.*s%.1s", head < KEY_SHOWN_MAX ? (int)head : KEY_SHOWN_MAX,
+             line, line + head);
     return shown;
 }
 
