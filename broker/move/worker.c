@@ -161,7 +161,8 @@ static int64_t prepare_to_sleep(void *context)
             wake_at = next_poll(endpoint, now);
     }
     pthread_mutex_lock(&worker->inbox_lock);
-    bool is_asleep = worker->is_asleep = wake_at && list_is_empty(&worker->inbox);
+    bool is_asleep = wake_at && list_is_empty(&worker->inbox);
+    worker->is_asleep = is_asleep;
     pthread_mutex_unlock(&worker->inbox_lock);
     return is_asleep ? wake_at : 0;
 }
