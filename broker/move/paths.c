@@ -72,6 +72,7 @@ static void lose_path(struct path *path, const char *cause)
     const struct paths_options *link = &paths->link;
     struct reason reason;
     explain(&reason, 0, "on NIC %s: %s", nic_of(path)->name, cause);
+    log_debug("path %u to %s closes %s", path->index, link->peer_name, reason.text);
     bool was_ready = path->is_ready;
     close_path(path);
     if (path->index != STREAM_PATH) {
@@ -151,10 +152,9 @@ static void recover_path(struct path *path, const char *cause)
 {
     bool was_ready = path->is_ready;
     lose_path(path, cause);
-    if (path->index != STREAM_PATH || !was_ready)
-        return; /* the next check renews it, so that a fault cannot make this spin */
-    log_debug("messages to %s move to a new endpoint: %s", path->paths->link.peer_name, cause);
-    renew_path(path, path->generation + 1);
+    /* Any other waits for the next check, so that a lasting fault cannot make this spin. */
+    if (path->index == STREAM_PATH && was_ready)
+        renew_path(path, path->generation + 1);
 }
 
 static int on_frame(void *context, enum frame_kind kind, const void *frame, size_t bytes)

@@ -23,6 +23,9 @@ static const char *const environment[][2] = {
     {"FI_UNIVERSE_SIZE", "8"},
     /* rxm pins thousands of these for each endpoint. */
     {"FI_OFI_RXM_BUFFER_SIZE", "2048"},
+    /* Without a shared receive queue, closing posts to a freed endpoint (libfabric up to 2.6). */
+    {"FI_OFI_RXM_USE_SRX", "1"},
+    {"FI_OFI_RXM_MSG_RX_SIZE", "128"},
     /* EFA offers a wait descriptor only without its shared-memory path. */
     {"FI_EFA_ENABLE_SHM_TRANSFER", "0"},
     /* libinfinipath would turn crashes into exit status 1, and leave files behind. */

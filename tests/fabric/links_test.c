@@ -1,9 +1,10 @@
 /* tests/fabric/links_test.c: two brokers' links in one process, over a real provider, with this
  * file in the place of their cores. It can therefore stop one side at a chosen instant.
  *
- *   FERRY_TEST_PROVIDER  default tcp       FERRY_TEST_LIBRARY  the libfabric to load
- *   FERRY_TEST_RAILS     two interfaces, as "rail0 rail1", that a test may take down and up again
- */
+ *   FERRY_TEST_PROVIDER     default tcp
+ *   FERRY_TEST_LIBRARY      the libfabric to load
+ *   FERRY_TEST_DOOMED_RAIL  the interface of rail 0, in a throw-away machine: the last test takes
+ * it down for good */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -282,7 +283,8 @@ static void nothing_lands_after_a_pull_has_failed(void **state)
     for (size_t i = 0; i < PULLS; i++)
         pull(&errands[i], &whole_pool, 1);
     run_until(peer_figure(&reader, "bytes_in") > 0);
-    /* The reader stands still for a moment, so that payload piles up on its way there. */
+    /* The reader stands still for a moment, so that payload and frames pile up on their way. */
+    transmit(&source, 0, 100);
     for (int i = 0; i < 100; i++)
         loop_turn(source.loop, 0);
     links_destroy(reader.links);
@@ -310,40 +312,36 @@ static void a_stopped_peer_is_noticed_and_learns_why(void **state)
     run_until(!source.link.transport);
 }
 
-static void set_interface(const char *name, bool is_up)
+static void take_down(const char *interface)
 {
     struct ifreq request = {0};
     int fd = socket(AF_INET, SOCK_DGRAM, 0);
-    snprintf(request.ifr_name, sizeof request.ifr_name, "%s", name);
-    assert_int_equal(ioctl(fd, SIOCGIFFLAGS, &request), 0);
-    request.ifr_flags = (short)((request.ifr_flags & ~IFF_UP) | (is_up ? IFF_UP : 0));
+    snprintf(request.ifr_name, sizeof request.ifr_name, "%s", interface);
     assert_int_equal(ioctl(fd, SIOCSIFFLAGS, &request), 0);
     close(fd);
 }
 
-static void traffic_survives_either_rail_going_down(void **state)
+/* The interface stays down, because a Soft-RoCE device that failed to send never connects again. */
+static void frames_and_reads_survive_their_rail_going_down(void **state)
 {
-    char interfaces[2][IFNAMSIZ];
-    const char *names = getenv("FERRY_TEST_RAILS");
-    if (!names || sscanf(names, "%15s %15s", interfaces[0], interfaces[1]) != 2)
+    const char *interface = getenv("FERRY_TEST_DOOMED_RAIL");
+    if (!interface)
         skip();
     link_up((struct links_config){.threads = *state, .peer_timeout = 3 * NS_PER_SECOND});
-    for (uint64_t rail = 0; rail < 2; rail++) {
-        struct errand errand;
-        json_int_t before = peer_figure(&reader, "bytes_in");
-        memset(reader.pool, 0, POOL_BYTES);
-        pull(&errand, &whole_pool, 1);
-        run_until(peer_figure(&reader, "bytes_in") > before);
-        transmit(&reader, 200 * rail, 200 * rail + 200);
-        turn();
-        set_interface(interfaces[rail], false);
-        run_until(errand.ends && (source.link.frames == 200 * rail + 200 || reader.link.reason[0]));
-        assert_string_equal(reader.link.reason, "");
-        assert_arrived(&errand);
-        run_until(peer_figure(&reader, "rail_failures") > (json_int_t)rail);
-        set_interface(interfaces[rail], true);
-        run_until(peer_figure(&reader, "rails_up") == 2);
-    }
+    struct errand errand;
+    pull(&errand, &whole_pool, 1);
+    run_until(peer_figure(&reader, "bytes_in") > 0);
+    transmit(&reader, 0, 200);
+    transmit(&source, 0, 200);
+    turn();
+    take_down(interface);
+    assert_true(!errand.ends && source.link.frames < 200);
+    run_until(errand.ends &&
+              ((source.link.frames == 200 && reader.link.frames == 200) || reader.link.reason[0]));
+    assert_string_equal(reader.link.reason, "");
+    assert_arrived(&errand);
+    run_until(peer_figure(&reader, "rail_failures") == 1);
+    assert_int_equal(peer_figure(&reader, "rails_up"), 1);
 }
 
 #define BOTH_WAYS(test)                                                                            \
@@ -361,7 +359,8 @@ int main(void)
         BOTH_WAYS(a_claim_outside_the_pool_fails_alone),
         BOTH_WAYS(nothing_lands_after_a_pull_has_failed),
         BOTH_WAYS(a_stopped_peer_is_noticed_and_learns_why),
-        BOTH_WAYS(traffic_survives_either_rail_going_down),
+        {"frames_and_reads_survive_their_rail_going_down",
+         frames_and_reads_survive_their_rail_going_down, NULL, stop_both, "yes"},
     };
     int fd = mkstemp(key_file);
     if (fd < 0 || dprintf(fd, "%040d", getpid()) < 0 || close(fd) < 0)

@@ -36,6 +36,9 @@ if(ICEORYX_INCLUDE AND ICEORYX_LIBRARY)
 endif()
 
 # Between brokers.
+if(zmq_FOUND)
+  ferry_add_benchmark(remote_bench SOURCES ../tour/resnet.c LIBRARIES PkgConfig::zmq)
+endif()
 
 # The parameter service.
 

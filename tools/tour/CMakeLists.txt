@@ -1,5 +1,5 @@
 # The trainer and servers of tools/demo.
-add_executable(ferry-demo trainer.c server.c model.c support.c)
+add_executable(ferry-demo trainer.c server.c model.c resnet.c support.c)
 target_link_libraries(ferry-demo PRIVATE tensorferry ferry_safetensors)
 add_dependencies(ferry-demo ferry ferryd)
 if(FERRY_CUDA)
