@@ -1,0 +1,13 @@
+# Each *_fuzz.c is a libFuzzer target, which only clang can build. `run`, beside this file, does so.
+if(NOT FERRY_SANITIZE MATCHES fuzzer)
+  return()
+endif()
+add_library(fuzz_stage STATIC stage.c)
+target_link_libraries(fuzz_stage PUBLIC ferry_core)
+file(GLOB programs CONFIGURE_DEPENDS *_fuzz.c)
+foreach(program IN LISTS programs)
+  cmake_path(GET program STEM name)
+  add_executable(${name} ${program})
+  target_link_libraries(${name} PRIVATE fuzz_stage ferry_daemon ferry_safetensors ferry_common)
+  target_link_options(${name} PRIVATE -fsanitize=fuzzer)
+endforeach()
