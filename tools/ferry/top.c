@@ -90,7 +90,8 @@ static char *fit_frame(const struct top *top, int width, int height)
         if (excess <= 0 || rows == 1)
             return frame;
         free(frame);
-        rows = (int)fmax(1, rows - 1 - excess / 6); /* a row costs at most six lines */
+        int fewer = 1 + excess / 6; /* a row costs at most six lines */
+        rows = rows > fewer ? rows - fewer : 1;
     }
 }
 

@@ -93,6 +93,13 @@ static void add_pool(struct table *table, const json_t *pool)
     add_bytes(table, pool, "largest_free_bytes");
 }
 
+static void remark_on_pool(const struct view *view, const json_t *pool)
+{
+    if (number_of(pool, "waiting_bytes") > 0)
+        say(view, "%s is full: allocations of %s wait for room", text_of(pool, "name"),
+            figure_bytes(number_of(pool, "waiting_bytes")).text);
+}
+
 static void add_channel(struct table *table, const json_t *channel)
 {
     double messages = number_of(channel, "messages_per_second");
@@ -112,11 +119,8 @@ static double weigh_channel(const json_t *channel)
 
 static void remark_on_channel(const struct view *view, const json_t *channel)
 {
-    const char *name = text_of(channel, "name"), *holder = text_of(channel, "held_by.name");
-    double pid = number_of(channel, "held_by.pid");
-    if (*holder && pid > 0)
-        say(view, "%s waits for %s (pid %.0f)", name, holder, pid);
-    else if (*holder)
+    const char *name = text_of(channel, "name"), *holder = text_of(channel, "held_by");
+    if (*holder)
         say(view, "%s waits for %s", name, holder);
     else if (number_of(channel, "depth") > 0 && number_of(channel, "receivers") == 0 &&
              strncmp(name, "topic/", strlen("topic/")) != 0)
@@ -172,7 +176,7 @@ static const struct section sections[] = {
      {"POOL", "DEVICE", "SIZE", "USED", "", "LARGEST FREE"},
      add_pool,
      NULL,
-     NULL},
+     remark_on_pool},
     {"channels",
      "lrrrrrr",
      {"CHANNEL", "DEPTH", "BYTES", "MSG/S", "RATE", "P50", "P99"},
