@@ -32,6 +32,14 @@ static const char *const environment[][2] = {
     {"IPATH_NO_BACKTRACE", "1"},
 };
 
+#ifdef __SANITIZE_ADDRESS__
+/* libfabric 1.17 loses some 700 bytes for each TCP endpoint that it closes. */
+const char *__lsan_default_suppressions(void)
+{
+    return "leak:libfabric.so";
+}
+#endif
+
 int explain_call(struct reason *reason, long code, const char *call)
 {
     return explain(reason, -code < FI_ERRNO_OFFSET ? (int)code : -EIO, "%s: %s", call,

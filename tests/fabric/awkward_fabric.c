@@ -237,23 +237,23 @@ int fi_fabric(struct fi_fabric_attr *attributes, struct fid_fabric **fabric, voi
 }
 
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
-               const struct fi_info *hints, struct fi_info **list)
+               const struct fi_info *hints, struct fi_info **info)
 {
     static const int required_modes = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED;
     __typeof__(fi_getinfo) *real = dlsym(RTLD_NEXT, "fi_getinfo");
     /* This call is also what makes the linker keep the real library. */
     require(version <= fi_version());
-    int rc = real(version, node, service, flags, hints, list);
-    for (struct fi_info *info = rc == 0 ? *list : NULL; info; info = info->next) {
+    int rc = real(version, node, service, flags, hints, info);
+    for (struct fi_info *entry = rc == 0 ? *info : NULL; entry; entry = entry->next) {
         if (is_forced("small")) {
-            info->ep_attr->max_msg_size = LARGEST_MESSAGE;
-            info->tx_attr->rma_iov_limit = 1;
+            entry->ep_attr->max_msg_size = LARGEST_MESSAGE;
+            entry->tx_attr->rma_iov_limit = 1;
         }
         if (is_forced("short"))
-            info->tx_attr->size = info->rx_attr->size = QUEUE_DEPTH;
+            entry->tx_attr->size = entry->rx_attr->size = QUEUE_DEPTH;
         if (is_forced("descriptors")) {
             require((hints->domain_attr->mr_mode & required_modes) == required_modes);
-            info->domain_attr->mr_mode |= required_modes;
+            entry->domain_attr->mr_mode |= required_modes;
         }
     }
     return rc;

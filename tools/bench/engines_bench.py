@@ -1,8 +1,8 @@
 """GPT-2's weights from one host's registered memory to another's, against other transfer engines.
 
-Every contender is a source and a sink process on TCP over loopback. Memory is registered and touched
-beforehand, and the tensors lie one after another in it. A round ends when the side that began it
-knows that all bytes have landed; a fresh stamp at each end of each tensor is then checked.
+Every contender is a source and a sink process on TCP over loopback. Memory is registered and
+touched beforehand, and the tensors lie one after another in it. A round ends when the side that
+began it knows that all bytes have landed; fresh stamps in every tensor are then checked.
 """
 
 from __future__ import annotations
@@ -20,9 +20,8 @@ from typing import Any
 
 import harness
 import numpy as np
-from brokers import Brokers
-
 import tensorferry
+from brokers import Brokers
 
 ROUNDS = 9
 WIDTH = 768
@@ -184,7 +183,9 @@ def compare(case: str, module: str, engine: Engine, settings: list[dict[str, str
     for env in settings:
         for direction in "read", "write":
             with theirs(engine, direction, env) as measure:
-                trials.append((statistics.median(harness.interleave([measure], 3)[0]), direction, env))
+                trials.append(
+                    (statistics.median(harness.interleave([measure], 3)[0]), direction, env)
+                )
     _, direction, env = max(trials, key=lambda trial: trial[0])
     note = f"its best was to {direction}, with " + " ".join(f"{k}={v}" for k, v in env.items())
     with ours() as our_measure, theirs(engine, direction, env) as their_measure:
@@ -194,7 +195,9 @@ def compare(case: str, module: str, engine: Engine, settings: list[dict[str, str
 def versus_mooncake() -> None:
     tcp = {"MC_FORCE_TCP": "1", "MC_TCP_ENABLE_CONNECTION_POOL": "1"}
     tuned = tcp | {"MC_TCP_SLICE_SIZE": str(4 << 20)}
-    compare("vs-mooncake", "mooncake", mooncake, [tcp, tuned, tuned | {"MC_TCP_LANES_PER_PEER": "1"}])
+    compare(
+        "vs-mooncake", "mooncake", mooncake, [tcp, tuned, tuned | {"MC_TCP_LANES_PER_PEER": "1"}]
+    )
 
 
 def versus_nixl() -> None:
