@@ -454,6 +454,9 @@ static void log_end(const struct transport *transport, const char *reason, bool 
 void transport_end(struct transport *transport, const char *reason)
 {
     struct link_host *host = transport->host;
+    /* A goodbye can overtake the last frames, which travel on another connection. */
+    if (transport->state == TRANSPORT_UP)
+        paths_drain(transport->paths);
     log_end(transport, reason, strstr(reason, SHUTTING_DOWN) != NULL);
     if (transport->tls.is_established) {
         struct goodbye goodbye = {0};

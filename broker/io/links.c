@@ -211,8 +211,6 @@ void links_destroy(struct links *links)
     loop_timer_free(links->pause);
     if (links->listener >= 0)
         close(links->listener);
-    if (host->fabric.conductor)
-        worker_step(host->fabric.conductor); /* the core's last frames */
     while (!list_is_empty(&host->transports))
         transport_end(owner_of(host->transports.next, struct transport, member), SHUTTING_DOWN);
     fabric_close(&host->fabric);

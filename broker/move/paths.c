@@ -5,6 +5,7 @@
 
 #define STREAM_PATH 0
 #define STALLED_CHECKS_MAX 4 /* in a row, of the five in a peer_timeout */
+#define DRAIN_STEPS 64
 #define RAILLESS_CHECKS_MAX (STALLED_CHECKS_MAX + 2)
 
 struct path {
@@ -278,6 +279,16 @@ void paths_check(struct paths *paths)
         struct reason reason;
         explain(&reason, 0, "no rail works (%s)", paths->rail_failure.text);
         link->events->fail(link->context, reason.text);
+    }
+}
+
+void paths_drain(struct paths *paths)
+{
+    struct path *path = &paths->all[STREAM_PATH];
+    for (int step = 0; step < DRAIN_STEPS && path->is_ready; step++) {
+        worker_wake(&path->endpoint);
+        if (!worker_step(worker_of(path)))
+            return;
     }
 }
 

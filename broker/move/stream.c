@@ -232,7 +232,7 @@ int stream_deliver(struct stream *stream, frame_handler *handle, void *context)
         stream->traffic->bytes_in += bytes;
         int rc = frames_read(&stream->reader, buffer->packet->payload, bytes, handle, context);
         list_append(&stream->vacant, &buffer->vacant);
-        if (rc < 0)
+        if ((stream->is_broken = rc < 0))
             return rc;
     }
     return 0;

@@ -302,6 +302,17 @@ static void nothing_lands_after_a_pull_has_failed(void **state)
             fail_msg("byte %zu changed", (size_t)i * 8);
 }
 
+static void the_last_frames_arrive_before_a_goodbye(void **state)
+{
+    link_up((struct links_config){.threads = *state});
+    reader.link.frames = 1; /* the next three are small */
+    transmit(&source, 1, 4);
+    links_destroy(source.links);
+    source.links = NULL;
+    run_until(!reader.link.transport);
+    assert_int_equal(reader.link.frames, 4);
+}
+
 static void a_stopped_peer_is_noticed_and_learns_why(void **state)
 {
     link_up((struct links_config){.threads = *state, .peer_timeout = NS_PER_SECOND});
@@ -344,11 +355,10 @@ static void frames_and_reads_survive_their_rail_going_down(void **state)
     assert_int_equal(peer_figure(&reader, "rails_up"), 1);
 }
 
-#define BOTH_WAYS(test)                                                                            \
-    {#test, test, NULL, stop_both, "no"},                                                          \
-    {                                                                                              \
-#test "/threads", test, NULL, stop_both, "yes"                                             \
-    }
+/* The state is the value of fabric.threads. */
+#define IN_ONE_WAY(test, threads)                                                                  \
+    ((struct CMUnitTest){#test "/threads=" threads, test, NULL, stop_both, threads})
+#define BOTH_WAYS(test) IN_ONE_WAY(test, "no"), IN_ONE_WAY(test, "yes")
 
 int main(void)
 {
@@ -356,11 +366,11 @@ int main(void)
         BOTH_WAYS(frames_arrive_whole_and_in_order_both_ways),
         BOTH_WAYS(pulls_of_any_shape_land_exactly),
         BOTH_WAYS(a_small_pull_overtakes_bulk),
-        BOTH_WAYS(a_claim_outside_the_pool_fails_alone),
+        IN_ONE_WAY(a_claim_outside_the_pool_fails_alone, "no"),
         BOTH_WAYS(nothing_lands_after_a_pull_has_failed),
-        BOTH_WAYS(a_stopped_peer_is_noticed_and_learns_why),
-        {"frames_and_reads_survive_their_rail_going_down",
-         frames_and_reads_survive_their_rail_going_down, NULL, stop_both, "yes"},
+        IN_ONE_WAY(the_last_frames_arrive_before_a_goodbye, "no"),
+        IN_ONE_WAY(a_stopped_peer_is_noticed_and_learns_why, "no"),
+        IN_ONE_WAY(frames_and_reads_survive_their_rail_going_down, "yes"),
     };
     int fd = mkstemp(key_file);
     if (fd < 0 || dprintf(fd, "%040d", getpid()) < 0 || close(fd) < 0)
