@@ -117,9 +117,11 @@ struct section *config_find(const struct config *config, enum section_kind kind,
 
 /** The first section of `kind` from `section` on. */
 struct section *config_seek(struct section *section, enum section_kind kind);
+/* NOLINTBEGIN(bugprone-macro-parentheses): `each` is a name that is being declared. */
 #define config_each(config, kind, each)                                                            \
     for (struct section *each = config_seek((config)->sections, kind); each;                       \
          (each) = config_seek((each)->hh.next, kind))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 struct setting *config_get(struct section *section, enum key key);
 

@@ -36,7 +36,7 @@ bool value_parse(const struct key_rule *rule, const char *text, int64_t *number,
 
 /** Whether `text` can name a broker, a pool or a namespace. */
 bool value_is_name(const char *text);
-#define NAME_ADVICE "use up to 255 letters, digits, dots, dashes and underscores"
+#define NAME_ADVICE "use up to 255 ASCII letters, digits, dots, dashes and underscores"
 
 /* The search for a "did you mean": offer it every candidate, then ask for its sentence. */
 struct guess {

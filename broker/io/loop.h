@@ -39,15 +39,15 @@ struct duty_cycle {
 struct duty *loop_add_duty(struct loop *loop, const struct duty_cycle *cycle, void *context);
 void loop_remove_duty(struct duty *duty);
 
-/** From any thread: run `task` on the conductor's, in the order posted. */
-void loop_post(struct loop *loop, void (*task)(void *context), void *context);
+/** From any thread: have `run` called on the conductor's, in the order posted. */
+void loop_post(struct loop *loop, void (*run)(void *context), void *context);
 
 /* ---- For the loop's owner ------------------------------------------------------------------ */
 
 enum loop_kind { LOOP_AUTO, LOOP_IO_URING, LOOP_EPOLL };
 
 /** LOOP_AUTO falls back to epoll and says so; a kind that is named is used or refused. */
-int loop_create(enum loop_kind kind, struct loop **loop);
+int loop_create(enum loop_kind kind, struct loop **created);
 
 /** Runs the tasks that are still posted. Every watch, timer and duty must then be gone. */
 void loop_destroy(struct loop *loop);

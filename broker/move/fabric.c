@@ -115,7 +115,7 @@ int fabric_open(struct fabric *fabric, struct loop *loop, const struct fabric_op
         return rc;
     const struct provider *provider = &fabric->provider;
     if (fabric->is_polled)
-        log_fallback("polled-fabric",
+        log_fallback("polled_fabric",
                      "provider %s has no wait descriptor, so an idle broker polls it every few "
                      "milliseconds; EFA has one from libfabric 2.5",
                      provider->name);
