@@ -90,31 +90,39 @@ static int options_check(const ferry_stream_options *options)
     return 0;
 }
 
-int ferry_stream_configure(ferry_client *client, ferry_device device_number, void *stream,
-                           const ferry_stream_options *given)
+/* With the device current. */
+static int configure(struct device *device, CUstream stream, const ferry_stream_options *options,
+                     bool is_configured)
 {
-    if (!client || device_number <= FERRY_HOST)
-        return fail(-EINVAL, "ferry_stream_configure() needs a client and a FERRY_CUDA() device");
-    ferry_stream_options options;
-    struct gpu *gpu;
-    struct device *device, *home;
-    int status = options_read(&options, sizeof options, given);
-    if (status || (status = options_check(&options)) || (status = gpu_of(client, &gpu)) ||
-        (status = device_open(gpu, device_number - 1, &device)))
-        return status;
-
     unsigned long long id;
+    struct device *home;
     struct group *group;
-    CUstreamCaptureMode entered = device_enter(device);
-    if (!(stream && (status = device_of_stream(gpu, stream, &home))) &&
-        !(status = stream_identify(stream, &id)) && !(status = device_load_kernels(device))) {
-        pthread_mutex_lock(&gpu->lock);
-        if (!(status = find(device, id, &group))) {
-            group->options = options;
-            group->is_configured = given;
-        }
-        pthread_mutex_unlock(&gpu->lock);
+    int status = stream ? device_of_stream(device->gpu, stream, &home) : 0;
+    if (status || (status = stream_identify(stream, &id)) || (status = device_load_kernels(device)))
+        return status;
+    pthread_mutex_lock(&device->gpu->lock);
+    if (!(status = find(device, id, &group))) {
+        group->options = *options;
+        group->is_configured = is_configured;
     }
+    pthread_mutex_unlock(&device->gpu->lock);
+    return status;
+}
+
+int ferry_stream_configure(ferry_client *client, ferry_device device, void *stream,
+                           const ferry_stream_options *options)
+{
+    if (!client || device <= FERRY_HOST)
+        return fail(-EINVAL, "ferry_stream_configure() needs a client and a FERRY_CUDA() device");
+    ferry_stream_options current;
+    struct gpu *gpu;
+    struct device *opened;
+    int status = options_read(&current, sizeof current, options);
+    if (status || (status = options_check(&current)) || (status = gpu_of(client, &gpu)) ||
+        (status = device_open(gpu, device - 1, &opened)))
+        return status;
+    CUstreamCaptureMode entered = device_enter(opened);
+    status = configure(opened, stream, &current, options != NULL);
     device_leave(entered);
     return status;
 }
