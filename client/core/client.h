@@ -7,6 +7,7 @@
  * message and each allocation. So the goodbye always follows the last view. */
 #pragma once
 #include <errno.h>
+#include <poll.h>
 #include <pthread.h>
 
 #include "client/core/error.h"
@@ -37,10 +38,11 @@ struct ferry_client {
     struct list ports;
     struct list lenders; /* endpoints with loans out */
     struct list spare_messages, spare_tickets;
-    size_t spare_message_count;
+    size_t spare_bytes;
+    size_t gpu_sends; /* that are announced, and not yet ready */
 
     struct list calls; /* requests that await their response */
-    pthread_cond_t answered;
+    pthread_cond_t progress; /* a response has come, or a GPU send is ready */
     uint32_t last_call;
     bool is_reading; /* one caller reads the socket for all */
     char *inbox;
@@ -52,6 +54,12 @@ int64_t clock_now(void);
 
 /** `deadline`, or the end of the grace period if that is later. */
 int64_t deadline_with_grace(int64_t deadline);
+
+/** Returns 1 if a descriptor is ready, 0 at the deadline, or a negative errno with no sentence. */
+int poll_until(struct pollfd *fds, size_t count, int64_t deadline);
+
+/** Locked. Wait for `progress`, or until the deadline. */
+void client_await_progress(ferry_client *client, int64_t deadline);
 
 /** Copy a caller's options, which begin with their size, into a struct of today's size. */
 int options_read(void *options, size_t size, const void *given);
@@ -108,3 +116,7 @@ struct call {
 /** Make a request and wait for its response. A refusal becomes this thread's error. If a stopped
  * broker answers too late, whatever it granted is given back. */
 int rpc(ferry_client *client, struct call *call, int64_t deadline);
+
+/** rpc() in two halves, so that a thread can have several in flight. End each that has begun. */
+int rpc_begin(ferry_client *client, struct call *call, int64_t deadline);
+int rpc_end(ferry_client *client, struct call *call, int64_t deadline);

@@ -9,3 +9,4 @@ void error_set(const char *format, ...) __attribute__((format(printf, 1, 2), col
 #define fail(code, ...) (error_set(__VA_ARGS__), (code))
 
 #define fail_out_of_memory() fail(-ENOMEM, "this process is out of memory")
+#define fail_interrupted() fail(-EINTR, "a signal interrupted the wait")

@@ -22,6 +22,8 @@ struct piece {
     uint64_t seen; /* by the draft with this serial */
 };
 
+#define FAULT_IN_BYTES (UINT64_C(2) << 20) /* the host pool's pages are mapped in stretches of this */
+
 struct heap {
     struct list extents[POOLS_MAX]; /* the one that last had room comes first */
     uint64_t extent_bytes[POOLS_MAX], idle_bytes[POOLS_MAX];
@@ -40,14 +42,15 @@ void heap_destroy(struct heap *heap);
 int heap_alloc(ferry_client *client, unsigned pool, uint64_t bytes, int64_t deadline,
                struct piece **piece);
 
+/** The same, but always a whole block, which the broker protects from reuse by itself. */
+int heap_alloc_block(ferry_client *client, unsigned pool, uint64_t bytes, int64_t deadline,
+                     struct piece **piece);
+
 /** Locked. Drop a reference; the last gives the memory back. */
 void piece_drop(ferry_client *client, struct piece *piece);
 
 /** Tell the broker that this client is done with a block. */
 void heap_return_block(ferry_client *client, uint32_t block);
-
-/** Make the page-table entries for host pool memory that is about to be written, in bulk. */
-void heap_fault_in(ferry_client *client, pool_address address, uint64_t bytes);
 
 /** Locked. The live allocation that holds all of these bytes, or NULL. */
 struct piece *allocation_find(struct heap *heap, const void *memory, uint64_t bytes);

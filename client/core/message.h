@@ -4,6 +4,7 @@
  * Released messages are kept with their arrays, so a steady stream allocates nothing. */
 #pragma once
 #include "client/core/client.h"
+#include "client/core/copy.h"
 
 struct message_part {
     size_t first, count; /* of the message's tensors */
@@ -12,10 +13,8 @@ struct message_part {
     bool is_remote; /* its tensors have no `data`, and their addresses are for REQUEST_FETCH */
 };
 
-struct private_mapping {
-    void *memory;
-    size_t bytes;
-};
+/* In `addresses`: the tensor has been moved to memory that is this message's alone. */
+#define ADDRESS_PRIVATE UINT64_MAX
 
 /* An array that keeps its storage from one message to the next. */
 #define KEPT_ARRAY(type, name)                                                                     \
@@ -29,10 +28,10 @@ struct ferry_message {
     KEPT_ARRAY(pool_address, addresses); /* of each tensor, as its skeleton gives it */
     KEPT_ARRAY(struct message_part, parts);
     KEPT_ARRAY(struct piece *, pieces); /* a draft's memory, or a received message's landings */
-    KEPT_ARRAY(struct private_mapping, mappings);
+    KEPT_ARRAY(struct copy, copies);
 
     /* Everything from here on is cleared between uses. */
-    size_t tensor_count, part_count, piece_count, mapping_count;
+    size_t tensor_count, part_count, piece_count;
     uint64_t bytes;
     uint32_t holds; /* the user's, and one for each send that waits for a GPU */
     struct gpu_work *work;
@@ -50,9 +49,11 @@ struct ferry_message {
     struct endpoint *endpoint;
     uint64_t token;
     uint32_t port_handle; /* with `token`, what the broker knows it by */
-    uint64_t version;
-    uint32_t deliveries, flags, outcome;
-    uint32_t made_writable;
+    struct slot_body slot;
+    uint32_t flags; /* FERRY_IS_ */
+    enum outcome outcome;
+    void *private_mapping;
+    size_t private_bytes;
 };
 
 #define message_reserve(message, array, count)                                                     \
@@ -66,11 +67,21 @@ bool array_grow(void *array, size_t *capacity, size_t count, size_t item_bytes);
 /** Locked. An empty message with one hold, or NULL. */
 ferry_message *message_new(ferry_client *client);
 
+/** Locked. The message for a slot that `endpoint` has taken, yet to be loaded; or NULL. */
+ferry_message *message_received(struct endpoint *endpoint, const struct slot_body *slot,
+                                uint64_t token);
+
 /** Locked. Drop a hold. After the last, only loans keep a draft's memory. */
 void message_let_go(ferry_message *message);
 
 /** Locked. A loan has left the message's list. */
 void message_loan_ended(ferry_message *message);
+
+/** Read a received message's skeletons. After -ETIMEDOUT or -EINTR it may be tried again. */
+int message_load(ferry_message *message, int64_t deadline);
+
+/** Locked. Record a received message's outcome, unless it has one. */
+void message_settle(ferry_message *message, enum outcome outcome);
 
 /** Whether sending or releasing it on `stream` has to wait for a GPU. */
 static inline bool message_needs_gpu(const ferry_message *message, const void *stream)
