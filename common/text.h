@@ -7,7 +7,7 @@
 #include "common/wire.h"
 
 struct size_text {
-    char text[16];
+    char text[24];
 };
 
 /** "1.5 GiB". The result lives until the end of the statement: use size_text(n).text. */

@@ -22,7 +22,7 @@ const char *ferry_version(void)
     return FERRY_VERSION;
 }
 
-int options_read(void *options, size_t size, const void *given)
+int options_copy_in(void *options, size_t size, const void *given)
 {
     size_t given_size = given ? *(const size_t *)given : 0;
     memset(options, 0, size);
@@ -328,7 +328,7 @@ int ferry_connect(const ferry_options *given, int64_t deadline, ferry_client **r
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_for_forks);
     ferry_options options;
-    int code = options_read(&options, sizeof options, given);
+    int code = options_copy_in(&options, sizeof options, given);
     if (code)
         return code;
     ferry_client *client = calloc(1, sizeof *client);

@@ -62,7 +62,7 @@ int poll_until(struct pollfd *fds, size_t count, int64_t deadline);
 void client_await_progress(ferry_client *client, int64_t deadline);
 
 /** Copy a caller's options, which begin with their size, into a struct of today's size. */
-int options_read(void *options, size_t size, const void *given);
+int options_copy_in(void *options, size_t size, const void *given);
 
 /** The error that client_check() found. */
 int client_fail(ferry_client *client) __attribute__((cold));

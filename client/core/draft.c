@@ -230,7 +230,7 @@ int ferry_draft(ferry_client *client, const ferry_layout *given, int64_t deadlin
 {
     ferry_layout layout;
     int code = client_check(client);
-    if (code || (code = options_read(&layout, sizeof layout, given)))
+    if (code || (code = options_copy_in(&layout, sizeof layout, given)))
         return code;
     if (layout.count > FERRY_TENSORS_MAX)
         return fail(-EMSGSIZE, "%zu tensors are past the limit of %d in one draft: split them",

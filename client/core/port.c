@@ -289,7 +289,7 @@ static int port_open(ferry_client *client, const char *channel, const ferry_chan
     struct port_settings settings;
     struct call call;
     int code = client_check(client);
-    if (code || (code = options_read(&options, sizeof options, given)) ||
+    if (code || (code = options_copy_in(&options, sizeof options, given)) ||
         (code = check_name(channel, &name)) ||
         (code = check_options(client, &options, name.kind, &settings)))
         return code;

@@ -283,7 +283,7 @@ int ferry_post(ferry_sender *sender, ferry_message *draft, const ferry_send_opti
     struct port *port = &sender->port;
     ferry_client *client = port->client;
     ferry_send_options options;
-    int code = options_read(&options, sizeof options, given);
+    int code = options_copy_in(&options, sizeof options, given);
     if (code || (code = check_draft(port, draft)) || (code = check_options(port, &options, result)))
         return code;
 
