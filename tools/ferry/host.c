@@ -14,7 +14,7 @@
 #include "tools/ferry/report.h"
 #include "tools/ferry/text.h"
 
-#define DESCRIPTORS_ENOUGH 8192 /* a thousand clients, with a few each */
+#define DESCRIPTORS_ENOUGH 4000 /* to spare: a thousand clients, with a few each */
 #define LINE_BYTES 512
 
 /* What follows `prefix` on the first line that has it; "" if there is none. */
@@ -114,16 +114,17 @@ static void check_memlock(json_t *findings)
               "%s, and RDMA has to lock the whole pool", figure_bytes((double)limit.rlim_max).text);
 }
 
-static void check_descriptors(json_t *findings)
+static void check_descriptors(json_t *findings, const json_t *report)
 {
     struct rlimit limit;
     getrlimit(RLIMIT_NOFILE, &limit);
-    bool is_enough = limit.rlim_max >= DESCRIPTORS_ENOUGH;
+    double most = report ? number_of(report, "broker.max_files") : (double)limit.rlim_max;
+    bool is_enough = most - number_of(report, "broker.open_files") >= DESCRIPTORS_ENOUGH;
     found(findings, "descriptors", is_enough ? VERDICT_OK : VERDICT_WARNING,
           "raise the hard limit with ulimit -n 65536, LimitNOFILE under systemd, or --ulimit "
           "nofile in a container",
-          "up to %ju%s", (uintmax_t)limit.rlim_max,
-          is_enough ? "" : ", and a broker needs a few for each client and link");
+          "%s may open %.0f%s", report ? "the broker" : "a process", most,
+          is_enough ? "" : ", and each client and link takes a few");
 }
 
 static void check_huge_pages(json_t *findings, const json_t *report)
@@ -173,7 +174,7 @@ void check_host(json_t *findings, const json_t *report)
     check_io_uring(findings, report);
     check_memory(findings, report);
     check_memlock(findings);
-    check_descriptors(findings);
+    check_descriptors(findings, report);
     check_huge_pages(findings, report);
     check_gpus(findings, report);
 }
