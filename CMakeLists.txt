@@ -4,6 +4,7 @@ project(tensorferry VERSION 0.1.0 LANGUAGES C
 
 option(FERRY_TESTS "Build the tests" OFF)
 option(FERRY_BENCHMARKS "Build the benchmarks and the demo" OFF)
+option(FERRY_PYTHON "Build the Python package" OFF)
 option(FERRY_WERROR "Treat warnings as errors" OFF)
 set(FERRY_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 
@@ -49,6 +50,9 @@ add_subdirectory(client)
 add_subdirectory(broker)
 add_subdirectory(tools)
 add_subdirectory(man)
+if(FERRY_PYTHON)
+  add_subdirectory(client/python)
+endif()
 if(FERRY_TESTS)
   enable_testing()
   add_subdirectory(tests)
