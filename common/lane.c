@@ -8,7 +8,7 @@
 
 int ring_reserve(struct ring_writer *writer)
 {
-    if (writer->spare_count || writer->used + 1 < writer->capacity)
+    if (writer->spare_count || writer->used < writer->capacity)
         return 0;
     if (writer->capacity == RING_SLOTS)
         return -ENOSPC;
@@ -26,6 +26,7 @@ int ring_reserve(struct ring_writer *writer)
     writer->spare = spare;
     memset(records + writer->capacity, 0, (capacity - writer->capacity) * sizeof(void *));
     writer->capacity = capacity;
+    writer->used += !writer->used; /* slot 0 is where the first message appears */
     return 0;
 }
 
@@ -37,7 +38,7 @@ uint64_t ring_publish(struct ring_writer *writer, struct slot_body body, unsigne
     if (writer->spare_count) {
         writer->next = writer->spare[--writer->spare_count];
     } else {
-        writer->next = ++writer->used;
+        writer->next = writer->used++;
         atomic_store_explicit(&ring->slots_used, writer->used, memory_order_relaxed);
     }
     writer->records[index] = record;

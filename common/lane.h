@@ -78,7 +78,7 @@ struct slot {
 struct ring {
     alignas(64) _Atomic uint64_t sent; /* writer */
     _Atomic uint64_t sent_bytes;
-    _Atomic uint32_t slots_used;        /* writer: no higher slot has ever been published */
+    _Atomic uint32_t slots_used;        /* writer: only slots below this have been published */
     alignas(64) _Atomic uint64_t taken; /* reader */
     _Atomic uint64_t taken_bytes;
     alignas(64) MARKS(judged, RING_MARKS); /* reader: slots whose verdict has changed */

@@ -15,9 +15,7 @@ int64_t clock_now(void)
 int64_t ferry_deadline(double seconds)
 {
     const double century = 100 * 365.25 * 86400;
-    if (seconds == 0)
-        return FERRY_NOW;
-    return seconds > 0 && seconds < century ? clock_now() + (int64_t)(seconds * (double)SECOND)
+    return seconds >= 0 && seconds < century ? clock_now() + (int64_t)(seconds * (double)SECOND)
                                             : FERRY_FOREVER;
 }
 

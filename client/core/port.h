@@ -191,5 +191,10 @@ enum {
 /** Wait for one thing. -ETIMEDOUT comes with no sentence. */
 int wait_for(void *handle, int kind, uint32_t count, int64_t deadline);
 
-/** wait_for() the port, but give the home its grace to give a first answer. `grace` starts as 0. */
-int wait_with_grace(struct port *port, int kind, int answer_kind, int64_t deadline, int64_t *grace);
+struct patience {
+    int64_t deadline, grace; /* `grace` is 0 until the first wait */
+    bool only_tries;         /* the deadline had passed by then */
+};
+
+/** wait_for() the port, but allow the home its grace for a first answer. */
+int wait_with_grace(struct port *port, int kind, int answer_kind, struct patience *patience);

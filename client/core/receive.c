@@ -141,7 +141,7 @@ static int finish(struct port *port, int64_t deadline, ferry_message **result)
 int ferry_recv(ferry_receiver *receiver, int64_t deadline, ferry_message **message)
 {
     struct port *port = &receiver->port;
-    for (int64_t grace = 0;;) {
+    for (struct patience patience = {.deadline = deadline};;) {
         /* Read first: the broker announces the end after everything else. */
         bool is_ended = port->brokered.lane->is_ended;
         int code = port_has_fault(port) ? port_take_fault(port) : 0;
@@ -158,13 +158,13 @@ int ferry_recv(ferry_receiver *receiver, int64_t deadline, ferry_message **messa
         if (!endpoint && is_ended)
             return fail(-ENODATA, "%s has ended", port->channel);
         if (!endpoint)
-            code = wait_with_grace(port, FERRY_WAIT_RECV, WAIT_RECV_ANSWER, deadline, &grace);
+            code = wait_with_grace(port, FERRY_WAIT_RECV, WAIT_RECV_ANSWER, &patience);
         if (!code)
             continue;
         if (code == -ETIMEDOUT)
             code = port_timed_out(port, "no message has come");
         /* One who only tries will be back. Any other leaves the next message to those who wait. */
-        if (deadline != FERRY_NOW)
+        if (!patience.only_tries)
             set_ask(port, 0);
         return code;
     }

@@ -30,7 +30,7 @@ static void withdraw_want(struct port *port)
 
 static bool is_same_want(const struct want *a, const struct want *b)
 {
-    return a->bytes == b->bytes && a->version == b->version && a->parts == b->parts &&
+    return a->bytes == b->bytes && a->version == b->version && a->part == b->part && a->parts == b->parts &&
            a->flags == b->flags;
 }
 
@@ -250,7 +250,7 @@ static int check_options(const struct port *port, const ferry_send_options *opti
 /* Returns, still locked, the slot's flag for how it is paid; or, unlocked, an error. */
 static int wait_for_room(struct port *port, const struct want *want, int64_t deadline)
 {
-    for (int64_t grace = 0;;) {
+    for (struct patience patience = {.deadline = deadline};;) {
         int code = port_has_fault(port) ? port_take_fault(port) : 0;
         if (!code && should_attach(port)) {
             if (!(code = port_attach(port, deadline)))
@@ -263,12 +263,12 @@ static int wait_for_room(struct port *port, const struct want *want, int64_t dea
             return code;
         client_unlock(port->client);
         if (code == -EAGAIN)
-            code = wait_with_grace(port, FERRY_WAIT_SEND, WAIT_SEND_ANSWER, deadline, &grace);
+            code = wait_with_grace(port, FERRY_WAIT_SEND, WAIT_SEND_ANSWER, &patience);
         if (!code)
             continue;
         code = code == -ETIMEDOUT ? send_timed_out(port) : code;
         /* One who only tries will be back, and keeps its place in the line. */
-        if (deadline != FERRY_NOW) {
+        if (!patience.only_tries) {
             client_lock(port->client);
             withdraw_want(port);
             client_unlock(port->client);

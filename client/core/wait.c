@@ -333,12 +333,17 @@ int wait_for(void *handle, int kind, uint32_t count, int64_t deadline)
     return ready < 0 ? ready : 0;
 }
 
-int wait_with_grace(struct port *port, int kind, int answer_kind, int64_t deadline, int64_t *grace)
+int wait_with_grace(struct port *port, int kind, int answer_kind, struct patience *patience)
 {
-    if (!*grace)
-        *grace = deadline == FERRY_FOREVER ? deadline : deadline_with_grace(deadline);
-    int code = wait_for(port, kind, 0, deadline);
-    if (code != -ETIMEDOUT || *grace == deadline || (code = wait_for(port, answer_kind, 0, *grace)))
+    int64_t deadline = patience->deadline;
+    if (!patience->grace && deadline != FERRY_FOREVER) {
+        int64_t now = clock_now();
+        patience->grace = now + FERRY_GRACE_NS;
+        patience->only_tries = deadline <= now;
+    }
+    int code = wait_for(port, kind, 0, patience->only_tries ? FERRY_NOW : deadline);
+    if (code != -ETIMEDOUT || patience->grace <= deadline ||
+        (code = wait_for(port, answer_kind, 0, patience->grace)))
         return code;
     return wait_for(port, kind, 0, FERRY_NOW);
 }

@@ -191,6 +191,15 @@ static int check_number(struct channel *channel, const struct want *want, struct
                            want->version, channel->name, version->part_count, want->parts);
         return -EINVAL;
     }
+    /* A part whose publisher has left may be replaced, as when a job starts again. */
+    struct member *rival =
+        version && want->part < want->parts ? version->parts[want->part].producer : NULL;
+    if (rival && !rival->is_closed) {
+        *reason = sentence("part %u of version %ju of %s has already come from %.150s: give each "
+                           "publisher a part of its own",
+                           want->part, want->version, channel->name, rival->label);
+        return -EINVAL;
+    }
     return 0;
 }
 
@@ -223,7 +232,7 @@ int topic_admits(struct channel *channel, const struct want *want, struct senten
 void topic_put(struct member *sender, const struct op_message *message, struct annex *annex)
 {
     struct channel *channel = sender->channel;
-    struct want want = {.version = message->number, .parts = message->parts, .flags = message->flags};
+    struct want want = {.version = message->number, .part = message->part, .parts = message->parts, .flags = message->flags};
     struct sentence reason;
     int code = check_number(channel, &want, &reason);
     if (code) {
