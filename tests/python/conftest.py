@@ -7,9 +7,8 @@ import sys
 import textwrap
 
 import pytest
-from brokers import wait_until
-
 import tensorferry
+from brokers import wait_until
 
 
 @pytest.fixture

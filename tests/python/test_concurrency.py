@@ -15,9 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from brokers import wait_until
-
 import tensorferry
+from brokers import wait_until
 from tensorferry import Error
 
 BLOCKING_CALLS = {

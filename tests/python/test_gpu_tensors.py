@@ -1,4 +1,4 @@
-"""CUDA tensors of torch, CuPy and JAX. Each test has a broker with a GPU pool, unless it says no."""
+"""CUDA tensors of torch, CuPy and JAX, through a broker that has a GPU pool."""
 
 import os
 import subprocess
@@ -6,9 +6,8 @@ import sys
 
 import numpy as np
 import pytest
-import torch
-
 import tensorferry
+import torch
 from tensorferry.torch import pool_allocator
 
 pytestmark = pytest.mark.gpu

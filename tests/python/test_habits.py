@@ -5,12 +5,11 @@ import itertools
 
 import numpy as np
 import pytest
-import torch
-from torch.utils.data import DataLoader
-
 import tensorferry
+import torch
 from tensorferry import EndOfQueue, Error, InvalidArgument, Shard
 from tensorferry.torch import ChannelDataset
+from torch.utils.data import DataLoader
 
 
 @pytest.fixture

@@ -7,9 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from brokers import wait_until
-
 import tensorferry
+from brokers import wait_until
 
 
 def python(*arguments, **environment):

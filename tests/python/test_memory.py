@@ -2,9 +2,8 @@
 
 import numpy as np
 import pytest
-import torch
-
 import tensorferry
+import torch
 from tensorferry import Error, InvalidArgument, Shard
 
 

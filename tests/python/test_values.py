@@ -12,9 +12,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
-
 import tensorferry
+import torch
 
 
 @pytest.fixture

@@ -18,9 +18,8 @@ from typing import Any
 import harness
 import iceoryx2
 import numpy
-from brokers import Brokers
-
 import tensorferry
+from brokers import Brokers
 
 ROUNDS = 15
 TRIPS = 5000

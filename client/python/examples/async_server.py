@@ -4,7 +4,6 @@ import asyncio
 import multiprocessing
 
 import numpy
-
 import tensorferry
 
 REQUESTS = 100

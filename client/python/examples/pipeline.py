@@ -3,11 +3,10 @@
 import multiprocessing
 
 import numpy
-import torch
-from torch.utils.data import DataLoader
-
 import tensorferry
+import torch
 from tensorferry.torch import ChannelDataset
+from torch.utils.data import DataLoader
 
 WORKERS, BATCHES_EACH, BATCH, SIDE = 2, 40, 32, 16
 
@@ -41,9 +40,8 @@ def train() -> None:
         torch.nn.functional.cross_entropy(logits, batch["labels"]).backward()
         optimizer.step()
         accuracies.append((logits.argmax(1) == batch["labels"]).float().mean().item())
-    print(
-        f"trained on {len(accuracies)} batches, to an accuracy of {numpy.mean(accuracies[-10:]):.2f}"
-    )
+    accuracy = numpy.mean(accuracies[-10:])
+    print(f"trained on {len(accuracies)} batches, to an accuracy of {accuracy:.2f}")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ struct segment {
     struct list all;
     char *memory;
     size_t bytes;
-    struct connection *connection;
+    ferry_client *client;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -72,8 +72,7 @@ EXPORTED void *tensorferry_torch_alloc(size_t bytes, int device, void *Py_UNUSED
         free(segment);
         return NULL;
     }
-    serving->references++;
-    *segment = (struct segment){.memory = memory, .bytes = bytes, .connection = serving};
+    *segment = (struct segment){.memory = memory, .bytes = bytes, .client = serving->client};
     pthread_mutex_lock(&lock);
     list_append(&segments, &segment->all);
     pthread_mutex_unlock(&lock);
@@ -90,7 +89,6 @@ EXPORTED void tensorferry_torch_free(void *memory, size_t Py_UNUSED(bytes), int 
     pthread_mutex_unlock(&lock);
     if (!segment)
         return;
-    ferry_free(segment->connection->client, memory, stream);
-    connection_leave(segment->connection);
+    ferry_free(segment->client, memory, stream);
     free(segment);
 }

@@ -109,14 +109,17 @@ static PyObject *connection_allocate(Connection *self, PyObject *args)
     if (!hold)
         return NULL;
     PyObject *result = NULL;
-    if ((hold->connection = connection_enter(self))) {
-        hold->connection->has_allocated = true;
+    struct connection *connection = connection_enter(self);
+    if (connection) {
+        connection->has_allocated = true;
+        hold->client = connection->client;
         hold->stream = (void *)(uintptr_t)stream;
         int rc;
-        WITHOUT_GIL(rc = ferry_alloc(hold->connection->client, bytes ? bytes : 1, tensor.device,
+        WITHOUT_GIL(rc = ferry_alloc(hold->client, bytes ? bytes : 1, tensor.device,
                                      attempt_until(&attempt), &tensor.data));
         hold->allocation = rc < 0 ? NULL : tensor.data;
         result = rc < 0 ? attempt_result(&attempt, rc) : view_new(hold, &tensor, true);
+        connection_leave(connection);
     }
     hold_drop(hold);
     return result;

@@ -70,7 +70,7 @@ PyObject *attempt_result(const struct attempt *attempt, int rc);
 
 /* ---- connection.c -------------------------------------------------------------------------- */
 
-/* A client, which is disconnected once it is closed and no call, port or allocation uses it. */
+/* A client, which is disconnected once it is closed and no call or port uses it. */
 struct connection {
     atomic_size_t references;
     ferry_client *client;
@@ -105,7 +105,7 @@ struct hold {
     atomic_size_t references;
     pthread_mutex_t in_use; /* around calls that change the message */
     ferry_message *message;
-    struct connection *connection;
+    ferry_client *client; /* of the allocation, which keeps it valid even once disconnected */
     void *allocation;
     void *stream;    /* the memory is in use until this stream gets here */
     PyObject *owner; /* of the stream, or of foreign memory; may be NULL */

@@ -192,13 +192,13 @@ static PyObject *port_post(Port *self, PyObject *args)
     return result;
 }
 
+/* A reply needs no room in a channel, so it never waits. */
 static PyObject *port_reply(Port *self, PyObject *args)
 {
     Message *request, *draft;
-    struct attempt attempt;
+    struct attempt attempt = {FERRY_NOW, 0};
     struct hold *asked, *answer;
-    if (!PyArg_ParseTuple(args, "O!O!LL", types.message, &request, types.message, &draft,
-                          &attempt.deadline, &attempt.patience) ||
+    if (!PyArg_ParseTuple(args, "O!O!", types.message, &request, types.message, &draft) ||
         port_check(self) || !(asked = message_enter(request)))
         return NULL;
     PyObject *result = NULL;

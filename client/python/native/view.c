@@ -83,9 +83,7 @@ void hold_drop(struct hold *hold)
         return;
     ferry_release(hold->message, hold->stream);
     if (hold->allocation)
-        ferry_free(hold->connection->client, hold->allocation, hold->stream);
-    if (hold->connection)
-        connection_leave(hold->connection);
+        ferry_free(hold->client, hold->allocation, hold->stream);
     if (hold->owner && Py_IsInitialized()) {
         PyGILState_STATE state = PyGILState_Ensure();
         Py_DECREF(hold->owner);

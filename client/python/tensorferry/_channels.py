@@ -30,7 +30,7 @@ def _options(version: int | None, part: int, parts: int, flags: int = 0) -> _Opt
         return (flags, 0, 0, 0)
     return (
         flags | _native.SEND_NUMBERED,
-        checked("version", version, least=0, bits=64),
+        checked("version", version, least=0, bits=63),
         checked("part", part, least=0),
         checked("parts", parts),
     )
@@ -200,6 +200,7 @@ class Sender(_Port):
         event = Event(self._port, _native.WAIT_FLUSH)
         turn = await self._turns.take(deadline)
         try:
+            await _waiting.sleep_async(event, deadline)  # A flush that is not ready would block.
             await block_async(event, self._port.flush, deadline, finishes)
         finally:
             turn.release()

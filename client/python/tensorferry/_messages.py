@@ -241,31 +241,20 @@ class Message(Views):
 
     def reply(self, value: Any = None, timeout: float | None = None, *, keep: bool = False) -> None:
         """Answer this request, and acknowledge it. With `keep`, a draft is lent, not given."""
-        receiver, deadline = self._replier(), _native.deadline(timeout)
-        port = receiver._port
-        draft = value if isinstance(value, Draft) else receiver.client._pack(value, None, deadline)
-        arguments = self._native, draft._depart()
-        try:
-            if not port.reply(*arguments, deadline, BRIEF_NS):
-                block(None, port.reply, deadline, *arguments)
-            draft._departed(port, keep)
-        finally:
-            if draft is not value:
-                draft.release()
+        receiver = self._replier()
+        if not isinstance(value, Draft):
+            value, keep = receiver.client._pack(value, None, _native.deadline(timeout)), False
+        receiver._port.reply(self._native, value._depart())
+        value._departed(receiver._port, keep)
 
     async def reply_async(
         self, value: Any = None, timeout: float | None = None, *, keep: bool = False
     ) -> None:
-        receiver, deadline = self._replier(), _native.deadline(timeout)
-        port, draft = receiver._port, value
+        """A reply waits only for room in the pool."""
         if not isinstance(value, Draft):
-            draft = await receiver.client._pack_async(value, None, deadline)
-        try:
-            await block_async(None, port.reply, deadline, self._native, draft._depart())
-            draft._departed(port, keep)
-        finally:
-            if draft is not value:
-                draft.release()
+            client, deadline = self._replier().client, _native.deadline(timeout)
+            value, keep = await client._pack_async(value, None, deadline), False
+        self.reply(value, keep=keep)
 
     def _replier(self) -> Receiver:
         if self._receiver is None:

@@ -156,19 +156,25 @@ def _wake(future: asyncio.Future[None]) -> None:
         future.set_result(None)
 
 
+async def sleep_async(event: Event, deadline: int) -> None:
+    import asyncio
+
+    key = asyncio.get_running_loop(), event.port
+    if key not in _sleepers:
+        _sleepers[key] = _Sleepers(*key)
+    await _sleepers[key].sleep(event, deadline)
+
+
 async def block_async(
     event: Event | None, call: Callable[..., T | None], deadline: int, *arguments: Any
 ) -> T:
     """As `block`, but it tries first. The call runs in the task, so cancelling loses no result."""
     import asyncio
 
-    loop = asyncio.get_running_loop()
     pause = _FIRST_PAUSE
     while (result := call(*arguments, deadline, 0)) is None:
         if event:
-            if (loop, event.port) not in _sleepers:
-                _sleepers[loop, event.port] = _Sleepers(loop, event.port)
-            await _sleepers[loop, event.port].sleep(event, deadline)
+            await sleep_async(event, deadline)
         else:
             await asyncio.sleep(min(pause, _seconds_until(deadline)))
             pause = min(2 * pause, _LAST_PAUSE)
