@@ -1,6 +1,4 @@
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/core/CMakeLists.txt)
-  add_subdirectory(core)
-endif()
+add_subdirectory(core)
 
 pkg_check_modules(liburing REQUIRED IMPORTED_TARGET liburing)
 pkg_check_modules(inih REQUIRED IMPORTED_TARGET inih)
@@ -32,8 +30,8 @@ add_library(ferry_daemon STATIC
   settings.c
 )
 target_link_libraries(ferry_daemon PUBLIC
-  $<TARGET_NAME_IF_EXISTS:ferry_core>
-  $<TARGET_NAME_IF_EXISTS:ferry_common>
+  ferry_core
+  ferry_common
   PkgConfig::inih
   PkgConfig::jansson
   PkgConfig::liburing
@@ -74,7 +72,5 @@ else()
   target_sources(ferry_daemon PRIVATE memory/cuda_absent.c move/staging.c)
 endif()
 
-if(TARGET ferry_core)
-  add_executable(ferryd main.c)
-  target_link_libraries(ferryd PRIVATE ferry_daemon)
-endif()
+add_executable(ferryd main.c)
+target_link_libraries(ferryd PRIVATE ferry_daemon)
