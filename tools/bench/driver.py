@@ -142,6 +142,7 @@ def describe(result: Result) -> str:
 
 
 def main() -> int:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     cases = load_cases()
     parser = argparse.ArgumentParser(
         prog="tools/benchmark", description="Measure tensorferry beside its peers and limits."
