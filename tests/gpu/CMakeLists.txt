@@ -33,7 +33,7 @@ foreach(topic chaos copy memory order process remote)
 
   ferry_add_test(simulated_${name} gpu
     SOURCES $<TARGET_OBJECTS:tensorferry>
-    LIBRARIES ${name}_cases gpu_simulator ferry_gpu ferry_common)
+    LIBRARIES ${name}_cases gpu_simulator ferry_gpu ferry_params ferry_common)
   add_dependencies(simulated_${name} simulated_ferryd)
   set_target_properties(simulated_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${simulated}/bin)
   set_tests_properties(simulated_${name} PROPERTIES ENVIRONMENT FERRY_BUILD=${simulated})

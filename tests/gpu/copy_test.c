@@ -48,7 +48,7 @@ static ferry_message *draft_of(const ferry_tensor *tensors, size_t count, ferry_
 
 static void *allocate(size_t bytes, ferry_device device)
 {
-    void *memory;
+    void *memory = NULL;
     assert_ok(ferry_alloc(client, bytes, device, SOON, &memory));
     return memory;
 }
@@ -458,7 +458,8 @@ static void a_fill_leaves_the_bytes_between_lent_tensors_alone(void **state)
     (void)state;
     begin(&with_gpu_pool);
     int64_t size = 1 * MiB - 100;
-    char *block = memset(allocate(2 * MiB, FERRY_HOST), 7, 2 * MiB);
+    char *block = allocate(2 * MiB, FERRY_HOST);
+    memset(block, 7, 2 * MiB);
     ferry_tensor lent[2], sources[2];
     for (int i = 0; i < 2; i++) {
         lent[i] = (ferry_tensor){.name = i ? "b" : "a", .shape = &size, .ndim = 1};
