@@ -43,14 +43,14 @@ static int transmit(ferry_client *client, struct call *call, int64_t deadline)
 
 int rpc_begin(ferry_client *client, struct call *call, int64_t deadline)
 {
+    for (int i = 0; i < WIRE_FDS_MAX; i++)
+        call->fds[i] = -1;
     if (client->page && client_is_lost(client))
         return client_fail(client);
     int64_t now = clock_now();
     call->request.timeout_ns = deadline > now ? deadline - now : 0;
     call->is_answered = false;
     call->waiting = (struct list){0};
-    for (int i = 0; i < WIRE_FDS_MAX; i++)
-        call->fds[i] = -1;
     client_lock(client);
     call->request.id = ++client->last_call;
     list_append(&client->calls, &call->waiting);
