@@ -3,7 +3,7 @@
 # itself. Programs that must also pass under ThreadSanitizer are listed in `threaded_tests`.
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
-set(threaded_tests links_test copy_test)
+set(threaded_tests links_test copy_test threads_test)
 
 add_custom_target(tests)
 add_custom_target(threaded_tests)

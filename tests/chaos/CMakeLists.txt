@@ -1,0 +1,7 @@
+ferry_add_test(chaos chaos SOURCES chaos.c workload.c cargo.c LIBRARIES system_support)
+add_dependencies(chaos ferryd)
+if(FERRY_CUDA)
+  find_package(CUDAToolkit REQUIRED)
+  target_link_libraries(chaos PRIVATE CUDA::cudart_static)
+  target_compile_definitions(chaos PRIVATE CHAOS_CUDA)
+endif()

@@ -1,0 +1,219 @@
+/* tests/chaos/cargo.c: makes and checks the workload's messages, and watches its deadlines. */
+#include "tests/chaos/cargo.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define TENSORS_MAX 3
+
+void call_begins(struct session *session)
+{
+    session->pauses = session->worker->pauses;
+    int64_t now = ferry_deadline(0), timeout = (int64_t)pick(session, session->ledger->timeout_ns);
+    session->deadline = pick(session, 10) ? now + timeout : FERRY_NOW;
+    session->latest_return =
+        session->deadline > now + FERRY_GRACE_NS ? session->deadline : now + FERRY_GRACE_NS;
+    host_call_begins();
+}
+
+int call_ended(struct session *session, const char *call, int status)
+{
+    struct ledger *ledger = session->ledger;
+    host_call_ended(call, status);
+    int64_t lateness = ferry_deadline(0) - session->latest_return;
+    ledger->calls++;
+    if (session->pauses == session->worker->pauses && session->pauses % 2 == 0) {
+        if (lateness > ledger->lateness_ns)
+            violation("%s returned %.3f s late", call, (double)lateness / 1e9);
+        if (lateness > ledger->worst_lateness_ns)
+            ledger->worst_lateness_ns = lateness;
+    }
+    switch (status < 0 ? -status : 0) {
+    case ECONNRESET:
+        session->is_lost = true;
+        return status;
+    case ENOLINK:
+        ledger->losses_reported++;
+        return status;
+    case 0:
+    case ETIMEDOUT:
+    case EPIPE:
+    case EHOSTDOWN:
+    case ENOMSG:
+    case EBUSY:
+    case ESTALE:
+        return status;
+    default:
+        violation("%s failed with %s: %s", call, strerrorname_np(-status), ferry_last_error());
+    }
+}
+
+static uint64_t word_of(uint64_t seed, size_t index)
+{
+    return seed + index * UINT64_C(0x9e3779b97f4a7c15);
+}
+
+static void fill_words(uint64_t *words, size_t count, uint64_t seed)
+{
+    for (size_t i = 0; i < count; i++)
+        words[i] = word_of(seed, i);
+}
+
+static void check_words(const uint64_t *words, size_t count, uint64_t seed)
+{
+    for (size_t i = 0; i < count; i++)
+        if (words[i] != word_of(seed, i))
+            violation("word %zu of %zu is %016" PRIx64 ", not %016" PRIx64, i, count, words[i],
+                      word_of(seed, i));
+}
+
+static void fill_draft(struct session *session, ferry_message *draft, uint64_t seed)
+{
+    size_t count;
+    const ferry_tensor *tensors = ferry_tensors(draft, &count);
+    ferry_tensor sources[TENSORS_MAX] = {0};
+    bool needs_copy = false;
+    for (size_t i = 0; i < count; i++) {
+        sources[i] = (ferry_tensor){
+            .name = tensors[i].name, .dtype = FERRY_UINT64, .ndim = 1, .shape = tensors[i].shape};
+        if (tensors[i].device != FERRY_HOST) {
+            sources[i].data = malloc(tensors[i].bytes + 1);
+            needs_copy = true;
+        }
+        fill_words(sources[i].data ? sources[i].data : tensors[i].data, tensors[i].bytes / 8,
+                   seed + i);
+    }
+    if (!needs_copy)
+        return;
+    timed(session, ferry_fill(draft, sources, count, NULL));
+    host_await_gpu();
+    for (size_t i = 0; i < count; i++)
+        free(sources[i].data);
+}
+
+ferry_message *cargo_draft(struct session *session, uint64_t stream, uint64_t number)
+{
+    struct label label = {stream, number, pick(session, UINT64_MAX)};
+    ferry_tensor tensors[TENSORS_MAX];
+    int64_t shapes[TENSORS_MAX];
+    char names[TENSORS_MAX][48];
+    size_t count = 1 + pick(session, TENSORS_MAX);
+    uint64_t bytes_max = pick(session, 3) ? 512 : session->ledger->tensor_bytes_max;
+    for (size_t i = 0; i < count; i++) {
+        snprintf(names[i], sizeof names[i], "%zu of %" PRIx64, i, label.seed);
+        shapes[i] = (int64_t)pick(session, bytes_max / 8);
+        tensors[i] =
+            (ferry_tensor){.name = names[i],
+                           .dtype = FERRY_UINT64,
+                           .ndim = 1,
+                           .shape = &shapes[i],
+                           .device = pick(session, 2) ? session->ledger->device : FERRY_HOST};
+    }
+    void *lent = NULL;
+    if (pick(session, 6) == 0 &&
+        timed(session, ferry_alloc(session->client, (size_t)shapes[0] * 8 + 8, tensors[0].device,
+                                   session->deadline, &lent)) == 0) {
+        tensors[0].data = lent;
+        tensors[0].flags = FERRY_TENSOR_LEND;
+    }
+
+    ferry_layout layout = {sizeof layout, tensors, count, &label, sizeof label};
+    ferry_message *draft = NULL;
+    if (timed(session, ferry_draft(session->client, &layout, session->deadline, &draft)) == 0)
+        fill_draft(session, draft, label.seed);
+    else
+        draft = NULL;
+    if (lent)
+        timed(session, ferry_free(session->client, lent, NULL));
+    return draft;
+}
+
+void cargo_overwrite(struct session *session, ferry_message *draft)
+{
+    fill_draft(session, draft, pick(session, UINT64_MAX));
+}
+
+struct label cargo_label(const ferry_message *message, uint32_t part)
+{
+    struct label label;
+    size_t bytes;
+    const void *metadata = ferry_metadata(message, part, &bytes);
+    if (bytes != sizeof label)
+        violation("a label of %zu bytes", bytes);
+    memcpy(&label, metadata, sizeof label);
+    return label;
+}
+
+/* Check a tensor that is on a GPU or another host. */
+static bool check_by_reading(struct session *session, ferry_message *message,
+                             const ferry_tensor *tensor, uint64_t seed)
+{
+    uint64_t *words = malloc(tensor->bytes + 1);
+    ferry_read_request request = {.into = {.name = tensor->name,
+                                           .data = words,
+                                           .dtype = FERRY_UINT64,
+                                           .ndim = 1,
+                                           .shape = tensor->shape}};
+    int status = timed(session, ferry_read(message, &request, 1, NULL, session->deadline));
+    host_await_gpu();
+    if (status == 0)
+        check_words(words, tensor->bytes / 8, seed);
+    free(words);
+    return status == 0;
+}
+
+bool cargo_check(struct session *session, ferry_message *message)
+{
+    size_t count, first = 0;
+    const ferry_tensor *tensors = ferry_tensors(message, &count);
+    ferry_message_info info = {.size = sizeof info};
+    ferry_describe(message, &info);
+    uint32_t part = 0;
+    for (size_t i = 0; i < count; i++) {
+        const ferry_tensor *tensor = &tensors[i];
+        if (i > 0 && tensor->name[0] == '0') {
+            first = i;
+            part++;
+        }
+        uint64_t seed = cargo_label(message, part).seed + (i - first);
+        if (tensor->device == FERRY_HOST && (tensor->data || !(info.flags & FERRY_IS_PARTIAL)))
+            check_words(tensor->data, tensor->bytes / 8, seed);
+        else if (!check_by_reading(session, message, tensor, seed))
+            return false;
+        session->ledger->bytes_checked += tensor->bytes;
+    }
+    if (count == 0 || part + 1 != info.parts)
+        violation("a message of %u parts has %zu tensors in %u", info.parts, count, part + 1);
+    return true;
+}
+
+static void release_held(struct session *session, size_t index)
+{
+    if (!session->held[index])
+        return;
+    cargo_check(session, session->held[index]);
+    ferry_release(session->held[index], NULL);
+    session->held[index] = NULL;
+}
+
+void cargo_finish(struct session *session, ferry_message *message)
+{
+    ferry_message_info info = {.size = sizeof info};
+    ferry_describe(message, &info);
+    size_t index = pick(session, sizeof session->held / sizeof session->held[0]);
+    if (pick(session, 2))
+        release_held(session, index);
+    if (session->held[index] || (info.flags & FERRY_IS_PARTIAL) || pick(session, 2))
+        ferry_release(message, NULL);
+    else
+        session->held[index] = message;
+}
+
+void cargo_release_held(struct session *session)
+{
+    for (size_t i = 0; i < sizeof session->held / sizeof session->held[0]; i++)
+        release_held(session, i);
+}
