@@ -23,10 +23,14 @@ struct gpu_commit {
     char reason[NOTICE_BYTES];
 };
 
+/* A client may have written to the cell while it was spare, and its next user is not to blame. */
 void *tenant_cell_map(void *context, uint32_t cell)
 {
     struct tenant *tenant = context;
-    return cells_at(&tenant->cells, cell);
+    void *memory = cells_at(&tenant->cells, cell);
+    if (memory)
+        tenant_cell_wipe(tenant, cell);
+    return memory;
 }
 
 void tenant_cell_wipe(void *context, uint32_t cell)
