@@ -20,8 +20,9 @@ from typing import Any
 from brokers import BUILD, has_gpu
 
 HERE = Path(__file__).resolve().parent
-LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "sh", "-c"]
-LOOPBACK_ONLY += ['ip link set lo up && exec "$@"', "sh"]
+# A peer sees no network but loopback, and its shared memory goes when it does.
+LOOPBACK_ONLY = ["unshare", "--map-root-user", "--net", "--mount", "sh", "-c"]
+LOOPBACK_ONLY += ['ip link set lo up && mount -t tmpfs tmpfs /dev/shm && exec "$@"', "sh"]
 
 Case = configparser.SectionProxy
 Result = dict[str, Any]
@@ -93,7 +94,7 @@ def capture(command: list[str], seconds: float, verbose: bool) -> str:
     """A program's output. All its processes have ended on return; a failure shows its log."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as log:
         process = subprocess.Popen(
-            command, stdout=output, stderr=None if verbose else log, start_new_session=True
+            command, stdout=output, stderr=None if verbose else log, preexec_fn=os.setpgrp
         )
         try:
             failure = f"exit status {process.returncode}" if process.wait(seconds) else None
