@@ -117,7 +117,7 @@ int ferry_stream_configure(ferry_client *client, ferry_device device, void *stre
     ferry_stream_options current;
     struct gpu *gpu;
     struct device *opened;
-    int status = options_read(&current, sizeof current, options);
+    int status = options_copy_in(&current, sizeof current, options);
     if (status || (status = options_check(&current)) || (status = gpu_of(client, &gpu)) ||
         (status = device_open(gpu, device - 1, &opened)))
         return status;
