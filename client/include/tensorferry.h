@@ -313,6 +313,7 @@ typedef struct ferry_message_info {
     uint32_t reserved;
 } ferry_message_info;
 
+/** Describe a draft or a received message. Set `info->size` first. */
 void ferry_describe(const ferry_message *message, ferry_message_info *info);
 
 typedef struct ferry_read_request {

@@ -69,7 +69,7 @@ def ok(result):
 def refused(result, *words, status=1):
     assert result.returncode == status, (result.stdout, result.stderr)
     for word in words:
-        assert str(word) in result.stderr
+        assert str(word) in result.stderr, result.stderr
 
 
 def channel(broker, name):

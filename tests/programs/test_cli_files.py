@@ -165,38 +165,54 @@ def test_a_failed_write_keeps_the_old_file_and_the_message(broker, build, tmp_pa
     assert output.stat().st_mode & 0o777 == 0o640
 
 
-def test_a_killed_recv_leaves_nothing_and_the_message_comes_again(brokers, spawn, tmp_path):
-    far, near = brokers.cluster(2, fabric="peer_timeout = 120s")
-    source = write(tmp_path / "in", {"w": noise(2 * MIB)})
-    ok(far.ferry("send", "queue/q@b1", source))
-    folder = tmp_path / "folder"
+MISHAPS = r"""
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+int fallocate(int fd, int mode, off_t offset, off_t bytes)
+{
+    return raise(atoi(getenv("AT_START")));
+}
+
+int fsync(int fd)
+{
+    return raise(atoi(getenv("AT_END")));
+}
+
+int openat(int folder, const char *path, int flags, ...)
+{
+    if ((flags & O_TMPFILE) == O_TMPFILE && getenv("LIKE_NFS"))
+        return errno = EOPNOTSUPP, -1;
+    return syscall(SYS_openat, folder, path, flags, 0666);
+}
+"""
+
+
+def test_a_killed_recv_leaves_nothing_and_the_message_comes_again(broker, build, tmp_path):
+    shim, folder = tmp_path / "mishaps.so", tmp_path / "folder"
+    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=MISHAPS.encode())
     folder.mkdir()
+    source = write(tmp_path / "in", {"w": noise(MIB)})
+    ok(broker.ferry("send", "queue/q", source))
 
-    # With the source stopped, the receiver stays in the middle of its file.
-    far.process.send_signal(signal.SIGSTOP)
-    try:
-        receiver = spawn(["ferry", "recv", "queue/q", "-o", folder / "out"], env=near.env)
+    def receive(**mishaps):
+        env = {**broker.env, "LD_PRELOAD": str(shim), "AT_START": "0", "AT_END": "0"}
+        env |= {name: str(int(value)) for name, value in mishaps.items()}
+        command = [build / "bin/ferry", "recv", "queue/q", "-o", folder / "out", "-t", "60"]
+        return subprocess.run(command, env=env).returncode, os.listdir(folder)
 
-        def is_writing():
-            try:
-                files = list(os.scandir(f"/proc/{receiver.pid}/fd"))
-                return any(
-                    os.readlink(file).startswith(f"{folder}/") and file.stat().st_size > MIB
-                    for file in files
-                )
-            except FileNotFoundError:
-                return False
-
-        wait_until(is_writing, "the receiver to begin its file")
-        receiver.kill()
-        receiver.wait()
-    finally:
-        far.process.send_signal(signal.SIGCONT)
-    assert os.listdir(folder) == []
-
-    ok(near.ferry("recv", "queue/q", "-o", folder / "out", "--timeout", 60))
+    assert receive(AT_START=signal.SIGKILL) == (-signal.SIGKILL, [])
+    assert receive(AT_END=signal.SIGKILL) == (-signal.SIGKILL, [])
+    assert receive(AT_START=signal.SIGTERM, LIKE_NFS=True) == (-signal.SIGTERM, [])
+    # Once the file is as good as written, a polite signal lets it be finished and acknowledged.
+    assert receive(AT_END=signal.SIGTERM, LIKE_NFS=True) == (-signal.SIGTERM, ["out"])
     assert contents(folder / "out") == contents(source)
-    wait_until(lambda: not channel(near, "queue/q"), "the acknowledgement")
+    wait_until(lambda: not channel(broker, "queue/q"), "the acknowledgement")
 
 
 def write_folder(folder, arrays, shards=3):

@@ -75,23 +75,26 @@ static int add_shards(struct model *model, const char *index_path, json_t *weigh
         descriptors.rlim_cur = descriptors.rlim_max;
         setrlimit(RLIMIT_NOFILE, &descriptors);
     }
-    while (json_object_size(weight_map) > 0) {
-        const char *first = json_object_iter_key(json_object_iter(weight_map));
-        const char *listed = json_string_value(json_object_get(weight_map, first));
-        if (!listed)
-            return fail("%s gives no file name for '%s'; correct the index", index_path, first);
-        char *name = must(strdup(first)), *shard = must(strdup(listed));
-        int status = add_shard(model, index_path, shard, weight_map);
-        if (!status && json_object_get(weight_map, name))
+    json_t *missing = must(json_copy(weight_map)), *opened = must(json_object()), *listed;
+    const char *name;
+    int status = STATUS_DONE;
+    json_object_foreach (weight_map, name, listed) {
+        const char *shard = json_string_value(listed);
+        if (!shard)
+            status = fail("%s gives no file name for '%s'; correct the index", index_path, name);
+        else if (!json_object_get(opened, shard))
+            status = add_shard(model, index_path, shard, missing);
+        if (!status && json_object_get(missing, name))
             status = fail("%s lists '%s' in %s, which does not hold it; save or download the "
                           "model again",
                           index_path, name, shard);
-        free(name);
-        free(shard);
         if (status)
-            return status;
+            break;
+        json_object_set_new(opened, shard, json_true());
     }
-    return STATUS_DONE;
+    json_decref(missing);
+    json_decref(opened);
+    return status;
 }
 
 static int open_index(struct model *model, const char *path)
