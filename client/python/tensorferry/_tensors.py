@@ -109,7 +109,7 @@ def _export_array(array: Any, writing: bool) -> object:
     dtype = array.dtype
     if dtype.isbuiltin == 1 and dtype.kind in "biufc":
         return array.__array_struct__
-    if dtype.name not in _DTYPE_CODES or dtype.name.startswith(("float4", "float6")):
+    if dtype.name not in _DTYPE_CODES or dtype.name.startswith(("float4_", "float6_")):
         raise BufferError(f"its dtype {dtype} cannot be sent; convert it, or view it as integers")
     if not dtype.isnative:
         if writing:
