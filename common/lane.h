@@ -48,12 +48,12 @@ enum outcome {
     OUTCOME_NONE,
     OUTCOME_ACKNOWLEDGED,
     OUTCOME_REQUEUED,
-    OUTCOME_REPLIED,    /* a slot of the other ring has the reply, or will have it */
-    OUTCOME_DEAD_END,   /* the mailbox's owner is gone */
-    OUTCOME_SET_ASIDE,  /* delivered too often */
-    OUTCOME_DROPPED,    /* purged, or a version that was superseded or never completed */
-    OUTCOME_LOST,       /* with a link */
-    OUTCOME_UNSEEN,     /* between brokers: given back before any receiver took it */
+    OUTCOME_REPLIED,   /* a slot of the other ring has the reply, or will have it */
+    OUTCOME_DEAD_END,  /* the mailbox's owner is gone */
+    OUTCOME_SET_ASIDE, /* delivered too often */
+    OUTCOME_DROPPED,   /* purged, or a version that was superseded or never completed */
+    OUTCOME_LOST,      /* with a link */
+    OUTCOME_UNSEEN,    /* between brokers: given back before any receiver took it */
     OUTCOME_MASK = 0xff,
     VERDICT_RELEASED = 0x100,
 };
@@ -138,7 +138,7 @@ struct lane {
     _Atomic uint32_t is_finishing;
     _Atomic uint32_t has_requests; /* direct lanes: the back ring may be in use */
     struct want want;
-    _Atomic uint64_t asked;                                /* messages that it wishes to have taken */
+    _Atomic uint64_t asked; /* messages that it wishes to have taken */
     alignas(64) _Atomic uint32_t latency[LATENCY_BUCKETS]; /* by log2 of nanoseconds in transit */
 
     struct notice fault;  /* fails one call */
@@ -239,7 +239,8 @@ static inline bool ring_has_next(const struct ring_reader *reader)
 int ring_take(struct ring_reader *reader, struct slot_body *body, uint64_t *token);
 
 /** On a direct lane: whether the reader of `ring` has left for good without releasing a message. A
- * receiver that has closed still holds what it took; a sender that has closed still takes replies. */
+ * receiver that has closed still holds what it took; a sender that has closed still takes replies.
+ */
 static inline bool lane_has_dropped(struct lane *lane, struct ring *ring, uint64_t token)
 {
     bool is_forward = ring == &lane->forward;

@@ -113,8 +113,8 @@ void *cell_take(struct space *space, uint32_t *cell)
             return NULL;
         if (space->cells_used >= space->cells_capacity) {
             space->cells_capacity = 2 * space->cells_used;
-            space->spare_cells = must_resize(space->spare_cells,
-                                             space->cells_capacity * sizeof *space->spare_cells);
+            space->spare_cells =
+                must_resize(space->spare_cells, space->cells_capacity * sizeof *space->spare_cells);
         }
         space->spare_cells[space->spare_cell_count++] = space->cells_used++;
     }

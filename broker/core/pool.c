@@ -186,7 +186,8 @@ static bool spares_inbound_share(const struct pool *pool, uint64_t bytes)
 static struct range *take(struct claim *claim, struct pool *pool, uint64_t bytes, bool is_extent)
 {
     bytes = align_up(bytes, FERRY_ALIGNMENT);
-    if (claim->client && !(is_within_quota(claim, pool, bytes) && spares_inbound_share(pool, bytes)))
+    if (claim->client &&
+        !(is_within_quota(claim, pool, bytes) && spares_inbound_share(pool, bytes)))
         return NULL;
     return ranges_take(&pool->ranges, bytes,
                        is_extent || bytes <= SMALL_BLOCK_BYTES ? FIT_HIGHEST : FIT_BEST);
@@ -234,15 +235,17 @@ static bool can_never_fit(const struct claim *claim, struct sentence *reason)
         const struct pool *pool = &claim->space->pools[claim->parts[i].pool];
         uint64_t bytes = claim->parts[i].bytes;
         if (bytes > pool_bytes(pool))
-            *reason = sentence("the message needs %s (%ju bytes), but pool %s of broker %s has only "
-                               "%s: raise size in [pool.%s]",
-                               size_text(bytes).text, bytes, pool->name, broker,
-                               size_text(pool_bytes(pool)).text, pool->name);
+            *reason =
+                sentence("the message needs %s (%ju bytes), but pool %s of broker %s has only "
+                         "%s: raise size in [pool.%s]",
+                         size_text(bytes).text, bytes, pool->name, broker,
+                         size_text(pool_bytes(pool)).text, pool->name);
         else if (bytes > pool_bytes(pool) - pool->kept_bytes)
-            *reason = sentence("the message needs %s, which cannot fit beside the %s that topics "
-                               "retain in pool %s (%s) of broker %s: raise size in [pool.%s], or "
+            *reason = sentence("the message needs %s, which cannot fit beside the %s that %.100s "
+                               "retains in pool %s (%s) of broker %s: raise size in [pool.%s], or "
                                "retain fewer versions",
-                               size_text(bytes).text, size_text(pool->kept_bytes).text, pool->name,
+                               size_text(bytes).text, size_text(pool->kept_bytes).text,
+                               cargo_largest_keeper(claim->space), pool->name,
                                size_text(pool_bytes(pool)).text, broker, pool->name);
         else if (quota && bytes > quota)
             *reason = sentence("the message needs %s, but a client may have only %s: raise "
@@ -355,9 +358,9 @@ void core_segment_committed(struct space *space, unsigned index, uint32_t segmen
         return;
     }
     pool->segments[segment].state = SEGMENT_ABSENT;
-    struct sentence why = sentence("pool %s of broker %s cannot grow past %s: %s", pool->name,
-                                   space->core->self.name, size_text(pool->committed_bytes).text,
-                                   reason);
+    struct sentence why =
+        sentence("pool %s of broker %s cannot grow past %s: %s", pool->name, space->core->self.name,
+                 size_text(pool->committed_bytes).text, reason);
     for (struct claim *claim; (claim = claim_needing(pool, segment));)
         claim_fail(claim, -ENOMEM, why.text);
 }

@@ -39,7 +39,7 @@ struct block {
     bool is_extent;
     bool is_granted; /* the client has been told of it ... */
     bool is_owned;   /* ... and has not given it back */
-    uint64_t seen; /* while reading the skeleton with this serial */
+    uint64_t seen;   /* while reading the skeleton with this serial */
 };
 
 /* A request for room in up to two pools, which gets all of it or none. */

@@ -14,6 +14,7 @@
 
 #include "broker/io/log.h"
 #include "broker/io/poller.h"
+#include "common/crowding.h"
 
 #define UNSET SIZE_MAX
 
@@ -40,7 +41,7 @@ struct task {
 
 struct loop {
     struct poller *poller;
-    int64_t now, spin, worked_at;
+    int64_t now, spin, worked_at, crowded_until;
     bool is_turning, has_worked;
 
     struct timer **heap; /* earliest first, with room for every timer that exists */
@@ -263,11 +264,15 @@ void loop_turn(struct loop *loop, int64_t deadline)
 {
     int64_t timeout = 0;
     if (!loop->has_worked) {
-        if (loop->now - loop->worked_at >= loop->spin)
+        bool is_crowded = loop->now < loop->crowded_until;
+        if (is_crowded || loop->now - loop->worked_at >= loop->spin)
             timeout = prepare_to_sleep(loop, deadline);
         /* The client that we are waiting for may be waiting for this very core. */
-        if (timeout == 0)
+        if (timeout == 0 && !is_crowded) {
             sched_yield();
+            if (read_clock() - loop->now > CROWDED_YIELD_NS)
+                loop->crowded_until = loop->now + CROWDED_PAUSE_NS;
+        }
     }
     loop->poller->wait(loop->poller, timeout);
     atomic_store_explicit(&loop->may_sleep, false, memory_order_relaxed);

@@ -41,7 +41,8 @@ int options_copy_in(void *options, size_t size, const void *given)
 int client_fail(ferry_client *client)
 {
     if (client->is_forked)
-        return fail(-ECHILD, "this client belongs to the process that forked this one: connect anew");
+        return fail(-ECHILD,
+                    "this client belongs to the process that forked this one: connect anew");
     return fail(-ECONNRESET,
                 "the broker at %s has gone, and its messages with it: connect anew once it is back",
                 client->socket_path);
@@ -102,7 +103,8 @@ static size_t host_mapping_bytes(const ferry_client *client)
     return align_up(client->pools[POOL_HOST].bytes, host_alignment(client));
 }
 
-/* The kernel uses the pool's huge pages only in an aligned mapping, and does not align one itself. */
+/* The kernel uses the pool's huge pages only in an aligned mapping, and does not align one itself.
+ */
 static char *map_host_pool(ferry_client *client, int protection)
 {
     size_t bytes = host_mapping_bytes(client), slack = host_alignment(client);
@@ -234,8 +236,9 @@ static int explain_refusal(const char *path, int code)
                     "COMMAND`, or point FERRY_SOCKET at a running one",
                     path);
     if (code == EACCES)
-        return fail(-code, "this user may not use the broker at %s: ask for access in its "
-                           "[namespace] section, or start a ferryd of your own",
+        return fail(-code,
+                    "this user may not use the broker at %s: ask for access in its "
+                    "[namespace] section, or start a ferryd of your own",
                     path);
     if (code == EAGAIN)
         return fail(-ETIMEDOUT, "the broker at %s is not accepting clients: is it stopped?", path);
@@ -270,8 +273,9 @@ static int dial(ferry_client *client, bool is_named, int64_t deadline)
     socklen_t bytes = sizeof broker;
     if (!is_named && getsockopt(client->socket, SOL_SOCKET, SO_PEERCRED, &broker, &bytes) == 0 &&
         broker.uid != geteuid())
-        return fail(-EPERM, "the broker at %s runs as another user (%u): name it in FERRY_SOCKET "
-                            "if you trust it",
+        return fail(-EPERM,
+                    "the broker at %s runs as another user (%u): name it in FERRY_SOCKET "
+                    "if you trust it",
                     path, broker.uid);
     return 0;
 }
@@ -292,12 +296,12 @@ static int say_hello(ferry_client *client, const ferry_options *options, int64_t
                     FERRY_NAME_MAX);
     char names[2 * FERRY_NAME_MAX + 2];
     struct welcome welcome;
-    struct call call = {
-        .request = {.type = REQUEST_HELLO, .hello.version = WIRE_VERSION},
-        .tail = names,
-        .tail_bytes = (size_t)snprintf(names, sizeof names, "%s%c%s", name, 0, space) + 1,
-        .answer = &welcome,
-        .answer_capacity = sizeof welcome};
+    struct call call = {.request = {.type = REQUEST_HELLO, .hello.version = WIRE_VERSION},
+                        .tail = names,
+                        .tail_bytes =
+                            (size_t)snprintf(names, sizeof names, "%s%c%s", name, 0, space) + 1,
+                        .answer = &welcome,
+                        .answer_capacity = sizeof welcome};
     int code = rpc(client, &call, deadline);
     if (code)
         return code;
@@ -306,7 +310,8 @@ static int say_hello(ferry_client *client, const ferry_options *options, int64_t
     client->kick_fd = call.fds[2];
     if (call.answer_bytes != sizeof welcome || client->kick_fd < 0 || !welcome.pool_count ||
         welcome.pool_count > POOLS_MAX)
-        return fail(-EPROTO, "%s is not the socket of a ferryd of this version", client->socket_path);
+        return fail(-EPROTO, "%s is not the socket of a ferryd of this version",
+                    client->socket_path);
 
     memcpy(client->pools, welcome.pools, sizeof client->pools);
     client->pool_count = welcome.pool_count;
@@ -317,8 +322,9 @@ static int say_hello(ferry_client *client, const ferry_options *options, int64_t
     client->faulted_in = calloc(host_mapping_bytes(client) / FAULT_IN_BYTES / 64 + 1, 8);
     if (!client->namespace_page || !client->page || !client->host_writable ||
         !client->host_readable || !client->faulted_in)
-        return fail(-ENOMEM, "cannot map the broker's pool of %s twice: raise this process's limit "
-                             "of address space (ulimit -v)",
+        return fail(-ENOMEM,
+                    "cannot map the broker's pool of %s twice: raise this process's limit "
+                    "of address space (ulimit -v)",
                     size_text(welcome.pools[POOL_HOST].bytes).text);
     return 0;
 }
@@ -354,8 +360,8 @@ int ferry_connect(const ferry_options *given, int64_t deadline, ferry_client **r
     list_init(&client->spare_tickets);
     list_init(&client->calls);
 
-    code = client->socket_path && client->inbox ? dial(client, named, deadline)
-                                                : fail_out_of_memory();
+    code =
+        client->socket_path && client->inbox ? dial(client, named, deadline) : fail_out_of_memory();
     if (!code)
         code = say_hello(client, &options, deadline);
     if (code)

@@ -27,10 +27,10 @@ struct ferry_client {
     char *socket_path;
 
     atomic_bool is_forked, is_cut_off;
-    struct gpu *_Atomic gpu;            /* belongs to client/gpu, which creates it on first use */
-    struct copiers *_Atomic copiers;    /* belongs to copy.c, likewise */
-    _Atomic uint64_t *faulted_in;       /* a bit for each stretch of host_writable */
-    struct list everywhere;             /* among the process's clients, for fork */
+    struct gpu *_Atomic gpu;         /* belongs to client/gpu, which creates it on first use */
+    struct copiers *_Atomic copiers; /* belongs to copy.c, likewise */
+    _Atomic uint64_t *faulted_in;    /* a bit for each stretch of host_writable */
+    struct list everywhere;          /* among the process's clients, for fork */
 
     pthread_mutex_t lock;
     size_t references;
@@ -41,7 +41,7 @@ struct ferry_client {
     size_t spare_bytes;
     size_t gpu_sends; /* that are announced, and not yet ready */
 
-    struct list calls; /* requests that await their response */
+    struct list calls;       /* requests that await their response */
     pthread_cond_t progress; /* a response has come, or a GPU send is ready */
     uint32_t last_call;
     bool is_reading; /* one caller reads the socket for all */

@@ -16,7 +16,7 @@ int64_t ferry_deadline(double seconds)
 {
     const double century = 100 * 365.25 * 86400;
     return seconds >= 0 && seconds < century ? clock_now() + (int64_t)(seconds * (double)SECOND)
-                                            : FERRY_FOREVER;
+                                             : FERRY_FOREVER;
 }
 
 int64_t deadline_with_grace(int64_t deadline)

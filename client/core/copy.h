@@ -8,8 +8,9 @@ struct gpu_work;
 
 /* What a GPU may assume of one side. Without these it is correct, but the call may have to wait. */
 enum {
-    SIDE_IN_MESSAGE = 1, /* part of the message that `work` follows, and kept until that has ended */
-    SIDE_PADDED = 2,     /* the bytes after it, up to a multiple of FERRY_ALIGNMENT, are nobody's */
+    SIDE_IN_MESSAGE =
+        1,           /* part of the message that `work` follows, and kept until that has ended */
+    SIDE_PADDED = 2, /* the bytes after it, up to a multiple of FERRY_ALIGNMENT, are nobody's */
 };
 
 struct copy_side {

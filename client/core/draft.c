@@ -1,7 +1,7 @@
 /* client/core/draft.c: lays a message out in the pools, and fills it.
  *
- * A draft has one piece in each pool that it uses, with the skeleton at the front of the host's, and
- * a reference to each allocation that it lends. */
+ * A draft has one piece in each pool that it uses, with the skeleton at the front of the host's,
+ * and a reference to each allocation that it lends. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -54,7 +54,8 @@ static int measure_records(const ferry_layout *layout, struct measures *measures
     return 0;
 }
 
-/* Writes the records, and gives each tensor that is neither lent nor shared an offset in an area. */
+/* Writes the records, and gives each tensor that is neither lent nor shared an offset in an area.
+ */
 static int lay_out(ferry_message *draft, const ferry_layout *layout, struct measures *measures)
 {
     char *at = draft->skeletons + sizeof(struct skeleton_header);
@@ -213,7 +214,8 @@ static int build(ferry_message *draft, const ferry_layout *layout, int64_t deadl
         .metadata_bytes = (uint32_t)layout->metadata_bytes,
         .blocks_offset = (uint32_t)blocks_offset,
         .block_count = list_blocks(draft, (uint32_t *)(draft->skeletons + blocks_offset))};
-    draft->parts[0] = (struct message_part){0, layout->count, metadata, layout->metadata_bytes, false};
+    draft->parts[0] =
+        (struct message_part){0, layout->count, metadata, layout->metadata_bytes, false};
     draft->part_count = 1;
     draft->skeleton = areas[POOL_HOST]->address;
     draft->skeleton_bytes = (uint32_t)(blocks_offset + header->block_count * sizeof(uint32_t));
@@ -277,7 +279,8 @@ int ferry_fill(ferry_message *draft, const ferry_tensor *sources, size_t count, 
     if (draft->client->is_forked)
         return client_fail(draft->client);
     if (!draft->is_draft || draft->is_frozen)
-        return fail(-EINVAL, "only a draft can be filled, and one that was sent is reclaimed first");
+        return fail(-EINVAL,
+                    "only a draft can be filled, and one that was sent is reclaimed first");
     if (count > draft->tensor_count || (count && !sources))
         return fail(-EINVAL, "there are %zu sources, but the draft has %zu tensors", count,
                     draft->tensor_count);
@@ -292,12 +295,13 @@ int ferry_fill(ferry_message *draft, const ferry_tensor *sources, size_t count, 
             return code;
         if (!source->data || !tensor->bytes || tensor->same_as || source->data == tensor->data)
             continue;
-        draft->copies[copy_count++] = (struct copy){
-            .from = {source->data, source->strides, source->dtype, source->device, 0},
-            .to = {tensor->data, NULL, tensor->dtype, tensor->device,
-                   SIDE_IN_MESSAGE | (is_lent(tensor) ? 0 : SIDE_PADDED)},
-            .shape = tensor->shape,
-            .ndim = tensor->ndim};
+        draft->copies[copy_count++] =
+            (struct copy){.from = {source->data, source->strides, source->dtype, source->device, 0},
+                          .to = {tensor->data, NULL, tensor->dtype, tensor->device,
+                                 SIDE_IN_MESSAGE | (is_lent(tensor) ? 0 : SIDE_PADDED)},
+                          .shape = tensor->shape,
+                          .ndim = tensor->ndim};
     }
-    return copy_count ? copy_all(draft->client, draft->copies, copy_count, stream, &draft->work) : 0;
+    return copy_count ? copy_all(draft->client, draft->copies, copy_count, stream, &draft->work)
+                      : 0;
 }

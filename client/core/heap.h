@@ -22,7 +22,8 @@ struct piece {
     uint64_t seen; /* by the draft with this serial */
 };
 
-#define FAULT_IN_BYTES (UINT64_C(2) << 20) /* the host pool's pages are mapped in stretches of this */
+#define FAULT_IN_BYTES                                                                             \
+    (UINT64_C(2) << 20) /* the host pool's pages are mapped in stretches of this */
 
 struct heap {
     struct list extents[POOLS_MAX]; /* the one that last had room comes first */

@@ -86,9 +86,9 @@ static void sweep(struct endpoint *endpoint, uint32_t state)
             continue;
         if (state >= END_DETACHED && ticket->reply == REPLY_NONE)
             ticket->reply = REPLY_NEVER;
-        bool is_dropped = state >= END_DETACHED ||
-                          (endpoint->side == SIDE_SENDER &&
-                           token_sequence(ticket->token) > endpoint->writer.ring->taken);
+        bool is_dropped =
+            state >= END_DETACHED || (endpoint->side == SIDE_SENDER &&
+                                      token_sequence(ticket->token) > endpoint->writer.ring->taken);
         read_verdict(ticket, is_dropped);
     }
 }
@@ -198,8 +198,8 @@ ferry_ticket *loan_publish(struct endpoint *endpoint, ferry_message *draft, stru
     list_append(&draft->loans, &ticket->node);
     list_append(&client->lenders, &endpoint->lender);
     endpoint->references++;
-    endpoint->unreaped_bytes += body.bytes > REAP_BYTES / REAP_EVERY ? body.bytes
-                                                                     : REAP_BYTES / REAP_EVERY;
+    endpoint->unreaped_bytes +=
+        body.bytes > REAP_BYTES / REAP_EVERY ? body.bytes : REAP_BYTES / REAP_EVERY;
     if (!is_ready) {
         draft->holds++;
         endpoint->references++;
@@ -249,8 +249,9 @@ int loan_defer(struct endpoint *endpoint, ferry_message *draft, uint64_t token, 
     struct deferral deferral = {endpoint, draft, token}, *copy = malloc(sizeof *copy);
     if (copy)
         *copy = deferral;
-    int code = copy ? gpu_after(draft->client, draft->work, draft->gpu, stream, gpu_has_finished, copy)
-                    : fail_out_of_memory();
+    int code =
+        copy ? gpu_after(draft->client, draft->work, draft->gpu, stream, gpu_has_finished, copy)
+             : fail_out_of_memory();
     if (code) {
         free(copy);
         make_ready(deferral, true);
@@ -283,8 +284,9 @@ int ferry_reclaim(ferry_message *draft, int64_t deadline)
         return fail(-EINVAL, "only a draft can be reclaimed, and this message was received");
     int code = wait_for(draft, FERRY_WAIT_RECLAIM, 0, deadline);
     if (code == -ETIMEDOUT)
-        return fail(code, "the draft is still on loan: a receiver has not released it, or a channel "
-                          "still holds it (`ferry stats` shows which)");
+        return fail(code,
+                    "the draft is still on loan: a receiver has not released it, or a channel "
+                    "still holds it (`ferry stats` shows which)");
     if (code || (code = client_check(draft->client)) ||
         (draft->work && (code = gpu_work_wait(draft->work, deadline_with_grace(deadline)))))
         return code;
@@ -327,8 +329,9 @@ static int explain_outcome(const ferry_ticket *ticket)
         return fail(-ENOMSG, "the message failed too often in %s, and is now in its .dead queue",
                     channel);
     case OUTCOME_DROPPED:
-        return fail(-ENOMSG, "%s has dropped the message, because it was purged, superseded or never "
-                             "complete, after %u receivers had finished with it",
+        return fail(-ENOMSG,
+                    "%s has dropped the message, because it was purged, superseded or never "
+                    "complete, after %u receivers had finished with it",
                     channel, ticket->readers);
     case OUTCOME_LOST:
         return fail(-EHOSTDOWN, "the message to %s was lost between two brokers: send it again",

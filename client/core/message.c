@@ -52,7 +52,8 @@ ferry_message *message_new(ferry_client *client)
 {
     const size_t kept_bytes = offsetof(ferry_message, tensor_count);
     struct list *spare = list_pop(&client->spare_messages);
-    ferry_message *message = spare ? owner_of(spare, ferry_message, spare) : calloc(1, sizeof *message);
+    ferry_message *message =
+        spare ? owner_of(spare, ferry_message, spare) : calloc(1, sizeof *message);
     if (!message)
         return NULL;
     client->spare_bytes -= spare ? footprint(message) : 0;
@@ -152,7 +153,8 @@ void ferry_release(ferry_message *message, void *stream)
     if (!message || message->client->is_forked)
         return;
     if (message_needs_gpu(message, stream)) {
-        if (!gpu_after(message->client, message->work, message->gpu, stream, finish_release, message))
+        if (!gpu_after(message->client, message->work, message->gpu, stream, finish_release,
+                       message))
             return;
         if (message->work)
             gpu_work_wait(message->work, FERRY_FOREVER);
@@ -163,7 +165,8 @@ void ferry_release(ferry_message *message, void *stream)
 int ferry_settle(ferry_message *message, ferry_outcome outcome)
 {
     if (!message->endpoint || (outcome != FERRY_ACKNOWLEDGE && outcome != FERRY_REQUEUE))
-        return fail(-EINVAL, "a received message is settled, as FERRY_ACKNOWLEDGE or FERRY_REQUEUE");
+        return fail(-EINVAL,
+                    "a received message is settled, as FERRY_ACKNOWLEDGE or FERRY_REQUEUE");
     int code = client_check(message->client);
     if (code)
         return code;
@@ -227,7 +230,8 @@ static int load_parts(ferry_message *message, const struct part_place *places, s
     for (size_t i = 0; i < count; i++) {
         if (places[i].skeleton_bytes < sizeof(struct skeleton_header) ||
             places[i].skeleton_bytes > FERRY_SKELETON_MAX ||
-            !span_fits(places[i].skeleton, places[i].skeleton_bytes, client->pools[POOL_HOST].bytes))
+            !span_fits(places[i].skeleton, places[i].skeleton_bytes,
+                       client->pools[POOL_HOST].bytes))
             return malformed();
         bytes += align_up(places[i].skeleton_bytes, 8);
     }
@@ -253,14 +257,16 @@ int message_load(ferry_message *message, int64_t deadline)
     if (message->part_count)
         return 0;
     if (!(slot->flags & SLOT_PARTS) || message->endpoint->is_direct)
-        return load_parts(message, &(struct part_place){slot->skeleton, slot->skeleton_bytes, false},
-                          1, deadline);
+        return load_parts(message,
+                          &(struct part_place){slot->skeleton, slot->skeleton_bytes, false}, 1,
+                          deadline);
 
     size_t bytes = slot->parts * sizeof(struct part_place);
-    struct call call = {.request = {.type = REQUEST_PARTS,
-                                    .port = {.handle = message->port_handle, .token = message->token}},
-                        .answer = bytes ? malloc(bytes) : NULL,
-                        .answer_capacity = bytes};
+    struct call call = {
+        .request = {.type = REQUEST_PARTS,
+                    .port = {.handle = message->port_handle, .token = message->token}},
+        .answer = bytes ? malloc(bytes) : NULL,
+        .answer_capacity = bytes};
     int code = call.answer ? rpc(message->client, &call, deadline) : fail_out_of_memory();
     if (!code)
         code = call.answer_bytes == bytes ? load_parts(message, call.answer, slot->parts, deadline)

@@ -63,7 +63,8 @@ int64_t message_find(ferry_message *message, const char *name)
 int64_t message_find_next(const ferry_message *message, size_t index)
 {
     const struct name_index *names = message->names;
-    return match_at(message, names->numbers[names->count + index] + 1, message->tensors[index].name);
+    return match_at(message, names->numbers[names->count + index] + 1,
+                    message->tensors[index].name);
 }
 
 const ferry_tensor *ferry_find(ferry_message *message, const char *name)

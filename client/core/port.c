@@ -98,10 +98,11 @@ int port_attach(struct port *port, int64_t deadline)
     ferry_client *client = port->client;
     uint32_t roster = port->brokered.lane->roster;
     char name[NOTICE_BYTES] = "";
-    struct call call = {.request = {.type = REQUEST_ATTACH,
-                                    .port = {.handle = port->brokered.handle, .token = port->roster}},
-                        .answer = name,
-                        .answer_capacity = sizeof name - 1};
+    struct call call = {
+        .request = {.type = REQUEST_ATTACH,
+                    .port = {.handle = port->brokered.handle, .token = port->roster}},
+        .answer = name,
+        .answer_capacity = sizeof name - 1};
     int code = rpc(client, &call, deadline);
     if (code == -ENOENT)
         port->roster = roster;
@@ -309,8 +310,8 @@ static int port_open(ferry_client *client, const char *channel, const ferry_chan
         port->lands = options.flags & FERRY_LAND;
         port->landing = options.device;
         snprintf(port->channel, sizeof port->channel, "%s", channel);
-        endpoint_init(&port->brokered, port, lane, role == ROLE_SENDER ? SIDE_SENDER : SIDE_RECEIVER,
-                      call.response.port.handle);
+        endpoint_init(&port->brokered, port, lane,
+                      role == ROLE_SENDER ? SIDE_SENDER : SIDE_RECEIVER, call.response.port.handle);
         list_init(&port->direct_endpoints);
         list_append(&client->ports, &port->node);
         loans_reap_some(client);

@@ -91,7 +91,8 @@ static void hand_over(struct call *call, const char *tail, size_t tail_bytes)
     if (call->response.status < 0) {
         snprintf(call->reason, sizeof call->reason, "%.*s", (int)tail_bytes, tail);
     } else {
-        call->answer_bytes = tail_bytes < call->answer_capacity ? tail_bytes : call->answer_capacity;
+        call->answer_bytes =
+            tail_bytes < call->answer_capacity ? tail_bytes : call->answer_capacity;
         if (call->answer_bytes)
             memcpy(call->answer, tail, call->answer_bytes);
     }
@@ -135,7 +136,8 @@ static bool receive(ferry_client *client)
         }
         hand_over(call, client->inbox + sizeof response, (size_t)bytes - sizeof response);
     } else if (call) {
-        const char reason[] = "this process is out of file descriptors: raise its limit (ulimit -n)";
+        const char reason[] =
+            "this process is out of file descriptors: raise its limit (ulimit -n)";
         call->response.status = -EMFILE;
         hand_over(call, reason, sizeof reason);
     } else {

@@ -30,8 +30,8 @@ static void withdraw_want(struct port *port)
 
 static bool is_same_want(const struct want *a, const struct want *b)
 {
-    return a->bytes == b->bytes && a->version == b->version && a->part == b->part && a->parts == b->parts &&
-           a->flags == b->flags;
+    return a->bytes == b->bytes && a->version == b->version && a->part == b->part &&
+           a->parts == b->parts && a->flags == b->flags;
 }
 
 static bool may_use_credit(const struct port *port, const struct want *want)
@@ -200,8 +200,9 @@ static int send_timed_out(struct port *port)
     bool lacks_slots = endpoint->writer.in_flight == FERRY_IN_FLIGHT_MAX;
     client_unlock(port->client);
     if (lacks_slots)
-        return fail(-ETIMEDOUT, "this sender is at its limit of %d messages that the receivers of %s "
-                                "have not released",
+        return fail(-ETIMEDOUT,
+                    "this sender is at its limit of %d messages that the receivers of %s "
+                    "have not released",
                     FERRY_IN_FLIGHT_MAX, port->channel);
     if (!endpoint->is_direct)
         return send_is_answered(port)
@@ -209,11 +210,13 @@ static int send_timed_out(struct port *port)
                    : fail(-ETIMEDOUT, "the home of %s has not answered: is its broker stopped?",
                           port->channel);
     if (endpoint->writer.sent - endpoint->peer_taken >= lane->max_messages)
-        return fail(-ETIMEDOUT, "%s is full, at its max_messages of %u, because %s is not receiving: "
-                                "receive faster, or raise that bound",
+        return fail(-ETIMEDOUT,
+                    "%s is full, at its max_messages of %u, because %s is not receiving: "
+                    "receive faster, or raise that bound",
                     port->channel, lane->max_messages, endpoint->peer_name);
-    return fail(-ETIMEDOUT, "%s is full, at its max_bytes of %s, because %s is not receiving: receive "
-                            "faster, or raise that bound",
+    return fail(-ETIMEDOUT,
+                "%s is full, at its max_bytes of %s, because %s is not receiving: receive "
+                "faster, or raise that bound",
                 port->channel, size_text(lane->max_bytes).text, endpoint->peer_name);
 }
 
@@ -226,7 +229,8 @@ static int check_draft(const struct port *port, const ferry_message *draft)
     return 0;
 }
 
-static int check_options(const struct port *port, const ferry_send_options *options, bool has_ticket)
+static int check_options(const struct port *port, const ferry_send_options *options,
+                         bool has_ticket)
 {
     bool is_numbered = options->flags & FERRY_SEND_NUMBERED;
     if (options->flags & ~(uint32_t)SEND_FLAGS)
@@ -367,7 +371,8 @@ static bool is_flushed(struct port *port)
 {
     client_lock(port->client);
     port->is_flushing = port->active_count && port->active[0]->unready;
-    bool is_done = !port->is_flushing && port->brokered.lane->accepted >= port->brokered.writer.sent;
+    bool is_done =
+        !port->is_flushing && port->brokered.lane->accepted >= port->brokered.writer.sent;
     client_unlock(port->client);
     return is_done;
 }

@@ -6,6 +6,7 @@
 #include <sys/eventfd.h>
 
 #include "client/core/port.h"
+#include "common/crowding.h"
 
 #define SPIN_NS_MOST 50000
 #define SPIN_NS_LEAST 500
@@ -13,6 +14,7 @@
 #define FEW_ITEMS 8
 
 static _Atomic uint64_t last_round;
+static _Atomic int64_t crowded_until;
 
 static ferry_client *client_of(const ferry_wait_item *item)
 {
@@ -87,37 +89,53 @@ static void relax(void)
 #endif
 }
 
+/* If the answer must come through the broker, the broker may be waiting for this very core. */
+static int spin_politely(ferry_wait_item *items, size_t count, int64_t budget, int64_t deadline)
+{
+    int ready = 0;
+    int64_t start = clock_now();
+    for (int64_t now = start;
+         !ready && now - start < budget && now < deadline && now >= crowded_until;) {
+        sched_yield();
+        int64_t before = now;
+        now = clock_now();
+        if (now - before > CROWDED_YIELD_NS)
+            crowded_until = now + CROWDED_PAUSE_NS;
+        ready = count_ready(items, count);
+    }
+    return ready;
+}
+
+static int spin_busily(ferry_wait_item *items, size_t count, int64_t budget, int64_t deadline)
+{
+    for (int64_t start = 0, now = 0; now - start < budget && now < deadline;) {
+        for (int i = 0; i < (count > 1 ? 1 : 32); i++) {
+            relax();
+            int ready = count_ready(items, count);
+            if (ready)
+                return ready;
+        }
+        now = clock_now();
+        start = start ? start : now;
+    }
+    return 0;
+}
+
 /* The first item's port remembers whether spinning has paid. */
 static int spin(ferry_wait_item *items, size_t count, int64_t deadline)
 {
     ferry_client *client = client_of(items);
-    if (client->spin_ns < 0)
-        return 0;
-    struct port *port = items->kind == FERRY_WAIT_RECLAIM ? NULL : port_of(items);
-    bool adapts = client->spin_ns == 0;
-    int64_t budget = !adapts ? client->spin_ns : SPIN_NS_MOST;
-    if (adapts && port && port->spin_ns && port->sleep_count % SLEEPS_BETWEEN_TRIALS)
-        budget = port->spin_ns;
-    /* If the answer must come through the broker, the broker may be waiting for this very core. */
-    bool yields = adapts && !(port && port->active_count);
+    if (client->spin_ns)
+        return client->spin_ns < 0 ? 0 : spin_busily(items, count, client->spin_ns, deadline);
+    if (items->kind == FERRY_WAIT_RECLAIM)
+        return spin_politely(items, count, SPIN_NS_MOST, deadline);
 
-    int ready = 0;
-    for (int64_t start = 0, now = 0; !ready && now - start < budget && now < deadline;) {
-        for (int i = 0; i < (yields || count > 1 ? 1 : 32) && !ready; i++) {
-            if (yields)
-                sched_yield();
-            else
-                relax();
-            ready = count_ready(items, count);
-        }
-        now = ready ? now : clock_now();
-        start = start ? start : now;
-    }
-    if (port) {
-        int64_t last = port->spin_ns ? port->spin_ns : SPIN_NS_MOST;
-        port->spin_ns = ready ? SPIN_NS_MOST : last / 2 < SPIN_NS_LEAST ? SPIN_NS_LEAST : last / 2;
-        port->sleep_count += !ready;
-    }
+    struct port *port = port_of(items);
+    int64_t usual = port->spin_ns ? port->spin_ns : SPIN_NS_MOST;
+    int64_t budget = port->sleep_count % SLEEPS_BETWEEN_TRIALS ? usual : SPIN_NS_MOST;
+    int ready = (port->active_count ? spin_busily : spin_politely)(items, count, budget, deadline);
+    port->spin_ns = ready ? SPIN_NS_MOST : usual / 2 < SPIN_NS_LEAST ? SPIN_NS_LEAST : usual / 2;
+    port->sleep_count += !ready;
     return ready;
 }
 

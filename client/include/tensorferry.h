@@ -41,11 +41,11 @@ extern "C" {
 #define FERRY_FOREVER INT64_MAX
 #define FERRY_GRACE_NS INT64_C(250000000)
 
-#define FERRY_ALIGNMENT 256           /* of every tensor that a draft allocates */
-#define FERRY_DIMS_MAX 32             /* dimensions of a tensor */
-#define FERRY_TENSORS_MAX 1000000     /* tensors in a draft */
-#define FERRY_TENSOR_NAME_MAX 4095    /* bytes */
-#define FERRY_NAME_MAX 255            /* bytes in the name of a channel, client, broker, namespace */
+#define FERRY_ALIGNMENT 256        /* of every tensor that a draft allocates */
+#define FERRY_DIMS_MAX 32          /* dimensions of a tensor */
+#define FERRY_TENSORS_MAX 1000000  /* tensors in a draft */
+#define FERRY_TENSOR_NAME_MAX 4095 /* bytes */
+#define FERRY_NAME_MAX 255         /* bytes in the name of a channel, client, broker, namespace */
 #define FERRY_SKELETON_MAX (1u << 28) /* bytes of names, shapes and metadata in a draft */
 #define FERRY_PARTS_MAX 4096          /* parts of a topic's version */
 #define FERRY_IN_FLIGHT_MAX 16000     /* unreleased messages of one sender, or of one receiver */

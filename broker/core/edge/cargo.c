@@ -75,6 +75,16 @@ void cargo_set_kept(struct cargo *cargo, bool is_kept)
     cargo->is_kept = is_kept;
 }
 
+const char *cargo_largest_keeper(struct space *space)
+{
+    struct cargo *largest = NULL;
+    for (struct cargo *cargo = space->core->cargoes; cargo; cargo = cargo->hh.next)
+        if (cargo->is_kept && cargo->key.space == space &&
+            (!largest || cargo->body.bytes > largest->body.bytes))
+            largest = cargo;
+    return largest ? largest->port->channel : "a topic";
+}
+
 void cargo_announce(struct cargo *cargo)
 {
     cargo->references++;

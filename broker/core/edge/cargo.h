@@ -68,6 +68,10 @@ struct cargo *cargo_any_replica(struct space *space, uint64_t origin, uint64_t i
 void cargo_add_block(struct cargo *cargo, struct block *block);
 void cargo_drop_blocks(struct cargo *cargo);
 void cargo_set_kept(struct cargo *cargo, bool is_kept);
+
+/** The topic that retains the largest message in this namespace's pools. */
+const char *cargo_largest_keeper(struct space *space);
+
 void cargo_announce(struct cargo *cargo);
 void cargo_drop(struct cargo *cargo);
 

@@ -196,12 +196,12 @@ void pending_begin(struct pending *pending, struct client *client, const struct 
     int64_t now = core_now(core), timeout = request->timeout_ns < 0 ? 0 : request->timeout_ns;
     /* Short of the caller's whole grace, so that our reason reaches it before it gives up. */
     int64_t earliest = now + FERRY_GRACE_NS / 5 * 4;
-    *pending = (struct pending){
-        .client = client,
-        .id = request->id,
-        .type = request->type,
-        .deadline = timeout > FERRY_FOREVER - now ? FERRY_FOREVER : now + timeout,
-        .expire = expire};
+    *pending =
+        (struct pending){.client = client,
+                         .id = request->id,
+                         .type = request->type,
+                         .deadline = timeout > FERRY_FOREVER - now ? FERRY_FOREVER : now + timeout,
+                         .expire = expire};
     list_append(&client->pending, &pending->node);
     client->pending_count++;
     alarm_set(&core->agenda, &pending->alarm,
@@ -276,11 +276,12 @@ static void allocation_start(struct client *client, const struct request *reques
         return;
     }
     struct allocation *allocation = must_allocate(sizeof *allocation);
-    allocation->claim = (struct claim){.parts[0] = {request->alloc.pool, request->alloc.bytes, NULL},
-                                       .client = client,
-                                       .extent_bytes = request->alloc.extent_bytes,
-                                       .done = allocation_done,
-                                       .blocked = allocation_blocked};
+    allocation->claim =
+        (struct claim){.parts[0] = {request->alloc.pool, request->alloc.bytes, NULL},
+                       .client = client,
+                       .extent_bytes = request->alloc.extent_bytes,
+                       .done = allocation_done,
+                       .blocked = allocation_blocked};
     pending_begin(&allocation->pending, client, request, allocation_expire);
     claim_submit(space, &allocation->claim, &space->core->agenda.settled);
 }

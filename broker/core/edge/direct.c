@@ -85,7 +85,8 @@ static void protect(struct direct_end *end, bool is_leaving)
             continue;
         /* If it has been released meanwhile this is rubbish, and the review drops its holds. */
         struct slot_body body = ring->slots[index].body;
-        client_visit_blocks(end->port->client, body.skeleton, body.skeleton_bytes, hold_block, &loan);
+        client_visit_blocks(end->port->client, body.skeleton, body.skeleton_bytes, hold_block,
+                            &loan);
     }
     end->protected_up_to = last;
     if (!list_is_empty(&direct->holds))
@@ -205,10 +206,10 @@ void direct_pair(struct port *sender, struct port *owner, uint32_t max_messages,
     if (!owner)
         return;
     struct port *ports[2] = {[SIDE_SENDER] = sender, [SIDE_RECEIVER] = owner};
-    struct direct *direct = list_is_empty(&sender->direct_ends)
-                                ? NULL
-                                : owner_of(sender->direct_ends.previous, struct direct_end, in_port)
-                                      ->direct;
+    struct direct *direct =
+        list_is_empty(&sender->direct_ends)
+            ? NULL
+            : owner_of(sender->direct_ends.previous, struct direct_end, in_port)->direct;
     bool is_new = !direct || direct->ends[SIDE_RECEIVER].port != owner;
     if (is_new && !(direct = direct_new(ports))) {
         port_fault(sender, -EMFILE, true,
@@ -247,12 +248,13 @@ void direct_attach(struct port *port, const struct request *request)
         return;
     }
     struct direct_end *other = &next->direct->ends[!side_of(next)];
-    struct sentence label = other->port ? sentence("%s (pid %d)", other->port->client->name,
-                                                   other->port->client->pid)
-                                        : sentence("a client");
-    client_respond(port->client,
-                   (struct response){.id = request->id,
-                                     .type = REQUEST_ATTACH,
-                                     .port = {next->serial, next->handle.number, next->direct->cell}},
-                   label.text, strlen(label.text) + 1, other->bell ? other->bell->fd : -1);
+    struct sentence label =
+        other->port ? sentence("%s (pid %d)", other->port->client->name, other->port->client->pid)
+                    : sentence("a client");
+    client_respond(
+        port->client,
+        (struct response){.id = request->id,
+                          .type = REQUEST_ATTACH,
+                          .port = {next->serial, next->handle.number, next->direct->cell}},
+        label.text, strlen(label.text) + 1, other->bell ? other->bell->fd : -1);
 }

@@ -25,7 +25,8 @@ struct direct {
 };
 
 /** Make the lane, or if there is one, change its bounds. `owner` may be NULL. */
-void direct_pair(struct port *sender, struct port *owner, uint32_t max_messages, uint64_t max_bytes);
+void direct_pair(struct port *sender, struct port *owner, uint32_t max_messages,
+                 uint64_t max_bytes);
 
 /** A client's REQUEST_ATTACH. */
 void direct_attach(struct port *port, const struct request *request);

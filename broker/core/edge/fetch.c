@@ -23,7 +23,8 @@ static void answer(struct fetch *fetch, int code, const char *reason)
             pending_refuse(pending, code, reason);
         else
             client_respond(pending->client,
-                           (struct response){.id = pending->id, .type = REQUEST_FETCH}, NULL, 0, -1);
+                           (struct response){.id = pending->id, .type = REQUEST_FETCH}, NULL, 0,
+                           -1);
         pending_end(pending);
     }
     if (fetch->is_pulling)
@@ -113,7 +114,8 @@ void fetch_start(struct port *port, const struct request *request, const void *t
     size_t range_count = tail_bytes / sizeof(struct fetch_range);
     size_t runs = block && block->is_owned ? count_runs(tail, range_count, block) : 0;
     if (!cargo || cargo->key.landing != LANDING_NOWHERE || !runs) {
-        client_refuse(client, request, -EINVAL, "no such lazy message, or a range is out of bounds");
+        client_refuse(client, request, -EINVAL,
+                      "no such lazy message, or a range is out of bounds");
         return;
     }
     if (!cargo->replica->party.link) {

@@ -32,7 +32,8 @@ static void settle(struct port *port, struct delivery *delivery, enum outcome ou
     port->unsettled--;
     if (outcome != OUTCOME_REPLIED)
         party_send(&port->party,
-                   (struct op){.type = OP_SETTLE, .outcome = {delivery->message.id, outcome}}, NULL);
+                   (struct op){.type = OP_SETTLE, .outcome = {delivery->message.id, outcome}},
+                   NULL);
     port_touch(port);
 }
 
@@ -106,7 +107,7 @@ void inbound_deliver(struct port *port, const struct op_message *message, struct
     delivery->bytes += message->waybill.bytes;
     delivery->has_replica |= part->cargo->replica && part->cargo->key.landing != LANDING_NOWHERE;
     delivery->is_slow |= part->cargo->replica && message->waybill.bytes > QUICK_PULL_BYTES &&
-                            part->cargo->key.landing != LANDING_NOWHERE;
+                         part->cargo->key.landing != LANDING_NOWHERE;
     if (delivery->part_count < delivery->message.parts)
         return;
 
@@ -225,7 +226,8 @@ static void advance_arrivals(struct port *port)
         bool can_publish = node == port->arriving.next && ring_reserve(&port->writer) == 0;
         struct sentence reason;
         struct cargo *worst;
-        if (can_publish && delivery->part_count > 1 && parts_can_never_fit(port, delivery, &reason)) {
+        if (can_publish && delivery->part_count > 1 &&
+            parts_can_never_fit(port, delivery, &reason)) {
             arrival_failed(port, delivery, -EMSGSIZE, reason.text);
             node = port->arriving.next;
             continue;
@@ -239,7 +241,8 @@ static void advance_arrivals(struct port *port)
         if (can_publish && state == CARGO_READY)
             publish(port, delivery, false);
         else if (can_publish && state == CARGO_FAILED)
-            arrival_failed(port, delivery, worst->replica->code, annex_text(worst->replica->reason));
+            arrival_failed(port, delivery, worst->replica->code,
+                           annex_text(worst->replica->reason));
         node = can_publish && state != CARGO_FILLING ? port->arriving.next : node->next;
     }
 }
@@ -272,13 +275,14 @@ static void ask(struct port *port)
 
     uint64_t slots = excess(FERRY_IN_FLIGHT_MAX, port->writer.in_flight + port->arriving_count);
     if (!slots)
-        set_held_up(port, "this receiver is at its limit of 16000 unreleased messages: release some");
+        set_held_up(port,
+                    "this receiver is at its limit of 16000 unreleased messages: release some");
     else if (port->settings.prefetch && !allowance && !waiting)
         set_held_up(port, "this receiver has as many unsettled messages as its prefetch allows: "
                           "acknowledge some");
     /* A caller that only tries need not wait out its grace for a long pull or a limit. */
-    if (port->is_held_up || (port->arriving_count &&
-         owner_of(port->arriving.next, struct delivery, node)->is_slow))
+    if (port->is_held_up ||
+        (port->arriving_count && owner_of(port->arriving.next, struct delivery, node)->is_slow))
         inbound_answer_ask(port);
 
     uint64_t limit = port->received + least(allowance, slots);
@@ -396,8 +400,8 @@ void inbound_list_parts(struct port *port, const struct request *request)
         places[i] = (struct part_place){cargo->body.skeleton, cargo->body.skeleton_bytes,
                                         cargo->key.landing == LANDING_NOWHERE};
     }
-    client_respond(port->client, (struct response){.id = request->id, .type = REQUEST_PARTS}, places,
-                   bytes, -1);
+    client_respond(port->client, (struct response){.id = request->id, .type = REQUEST_PARTS},
+                   places, bytes, -1);
     free(places);
 }
 

@@ -10,8 +10,8 @@
 static void return_room(struct port *port, uint32_t messages, uint64_t bytes, bool is_recall)
 {
     if (port->is_linked && (messages || is_recall))
-        party_send(&port->party, (struct op){.type = OP_RETURN, .room = {bytes, messages, is_recall}},
-                   NULL);
+        party_send(&port->party,
+                   (struct op){.type = OP_RETURN, .room = {bytes, messages, is_recall}}, NULL);
 }
 
 /* ---- Verdicts ---- */
@@ -143,10 +143,10 @@ static void put(struct port *port, struct cargo *cargo)
     bool is_reply = !port_is_sender(port);
     if (!port->is_linked || (is_reply && (!cargo->handout || cargo->party != port->party.id))) {
         if (!is_reply) {
-            port_fault(port, -EHOSTDOWN, false,
-                       sentence("a message was lost with the link to broker %s: send it again",
-                                port->home)
-                           .text);
+            port_fault(
+                port, -EHOSTDOWN, false,
+                sentence("a message was lost with the link to broker %s: send it again", port->home)
+                    .text);
             count_lost(port, 1);
         }
         conclude(cargo, OUTCOME_LOST);

@@ -93,7 +93,8 @@ bool plan_place(struct plan *plan, void *skeleton, size_t bytes, pool_address ho
     }
     for (size_t i = 0; i < plan->run_count; i++) {
         pool_address *local = &plan->runs[i].local;
-        *local = (address_pool(*local) == POOL_HOST ? host_area : gpu_area) + address_offset(*local);
+        *local =
+            (address_pool(*local) == POOL_HOST ? host_area : gpu_area) + address_offset(*local);
     }
     return true;
 }

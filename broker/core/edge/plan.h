@@ -7,7 +7,8 @@
 #include "broker/core/state.h"
 
 struct plan {
-    struct pull_range *runs; /* `local` is an offset in an area, with its pool; the caller frees it */
+    struct pull_range
+        *runs; /* `local` is an offset in an area, with its pool; the caller frees it */
     size_t run_count;
     uint64_t host_bytes, gpu_bytes;
     bool has_gpu_source;

@@ -83,14 +83,22 @@ void port_holdup(struct port *port, int code, const char *text)
 
 /* ---- Ending ---- */
 
+static void send_close(struct port *port)
+{
+    port->has_sent_close = true;
+    party_send(&port->party, (struct op){.type = OP_CLOSE, .status.flag = port->is_crash}, NULL);
+}
+
 static void port_close(struct port *port, bool is_crash)
 {
     if (port->is_closed)
         return;
     port->is_closed = true;
     port->is_crash = is_crash;
-    if (!port_is_sender(port))
+    if (!port_is_sender(port)) {
+        send_close(port); /* first, or what it gives back would be handed to it again */
         inbound_close(port);
+    }
     port_touch(port);
 }
 
@@ -134,11 +142,8 @@ static void port_tend(struct task *task)
     if (port->lane)
         inbound_advance(port);
     /* What still waits for a GPU has room at the home, which closing would take back. */
-    if (port->is_closed && !port->has_sent_close &&
-        (!port_is_sender(port) || list_is_empty(&port->unready))) {
-        port->has_sent_close = true;
-        party_send(&port->party, (struct op){.type = OP_CLOSE, .status.flag = port->is_crash}, NULL);
-    }
+    if (port->is_closed && !port->has_sent_close && list_is_empty(&port->unready))
+        send_close(port);
     if (port->client)
         return;
     if (list_is_empty(&port->at_home)) {
@@ -236,7 +241,8 @@ void port_abandon(struct port *port)
 struct port *port_find(struct core *core, uint64_t party_id)
 {
     struct party *party = party_find(core, party_id);
-    struct port *port = party && party->events == &events ? owner_of(party, struct port, party) : NULL;
+    struct port *port =
+        party && party->events == &events ? owner_of(party, struct port, party) : NULL;
     return port && !port->is_closed ? port : NULL;
 }
 
@@ -307,16 +313,18 @@ static void opened(struct port *port, const struct op *op, const char *reason)
     if (op->status.code && port->opening.client) {
         opening_failed(port, code, reason);
     } else if (op->status.code) {
-        /* The home may not have noticed yet that our old link, and with it our old self, is gone. */
+        /* The home may not have noticed yet that our old link, and with it our old self, is gone.
+         */
         port_holdup(port, -EHOSTDOWN, reason);
         party_leave(&port->party);
         alarm_set(&core->agenda, &port->rejoin, core_now(core) + REOPEN_INTERVAL, port_rejoin);
     } else if (port->opening.client) {
-        client_respond(port->client,
-                       (struct response){.id = port->opening.id,
-                                         .type = REQUEST_OPEN,
-                                         .port = {op->status.count, port->handle.number, port->cell}},
-                       NULL, 0, -1);
+        client_respond(
+            port->client,
+            (struct response){.id = port->opening.id,
+                              .type = REQUEST_OPEN,
+                              .port = {op->status.count, port->handle.number, port->cell}},
+            NULL, 0, -1);
         pending_end(&port->opening);
         if (!port->lane)
             port_detach(port, false);

@@ -235,10 +235,10 @@ static void room_lacking(struct claim *claim)
 static void claim_room(struct replica *replica, uint64_t host_bytes, unsigned gpu_pool,
                        uint64_t gpu_bytes)
 {
-    replica->claim = (struct claim){.parts = {{POOL_HOST, host_bytes, NULL},
-                                              {gpu_pool, gpu_bytes, NULL}},
-                                    .done = room_found,
-                                    .blocked = room_lacking};
+    replica->claim =
+        (struct claim){.parts = {{POOL_HOST, host_bytes, NULL}, {gpu_pool, gpu_bytes, NULL}},
+                       .done = room_found,
+                       .blocked = room_lacking};
     claim_submit(space_of(replica), &replica->claim, &space_of(replica)->core->agenda.soon);
 }
 
@@ -286,7 +286,8 @@ static void pinned(struct replica *replica, const struct op *op, const struct an
         plan_room(replica);
     } else {
         replica->step = STEP_SKELETON;
-        replica->skeleton_range = (struct pull_range){.remote = op->pinned.skeleton, .bytes = bytes};
+        replica->skeleton_range =
+            (struct pull_range){.remote = op->pinned.skeleton, .bytes = bytes};
         claim_room(replica, bytes, POOL_HOST, 0);
     }
 }

@@ -2,7 +2,8 @@
  *
  * Room is reserved before a message is sent, so a channel's bounds are exact and a send that times
  * out has sent nothing. A sender asks for each large message. For small ones it is given credits in
- * advance, so that it need not wait for the home at all; they are recalled when others need room. */
+ * advance, so that it need not wait for the home at all; they are recalled when others need room.
+ */
 #include "broker/core/home/channel.h"
 
 #define CREDITS_MOST 256
@@ -41,8 +42,8 @@ void admission_use(struct member *sender, uint64_t messages, uint64_t bytes)
     /* Room that was given over an earlier link is not on our books. */
     messages = least(messages, sender->reserved_messages);
     sender->reserved_messages -= messages;
-    bytes = sender->reserved_messages ? least(bytes, sender->reserved_bytes)
-                                      : sender->reserved_bytes;
+    bytes =
+        sender->reserved_messages ? least(bytes, sender->reserved_bytes) : sender->reserved_bytes;
     sender->reserved_bytes -= bytes;
     sender->channel->reserved_messages -= messages;
     sender->channel->reserved_bytes -= bytes;
@@ -115,17 +116,17 @@ static struct sentence why_full(struct channel *channel)
         return sentence("%s is full, at its max_messages of %u, and %s: receive faster, or raise "
                         "that bound",
                         channel->name, channel->max_messages, holder.text);
-    return sentence("%s is full, with messages of %s and a max_bytes of %s, and %s: receive faster, "
-                    "or raise that bound",
-                    channel->name, size_text(channel->bytes).text,
-                    size_text(channel->max_bytes).text, holder.text);
+    return sentence(
+        "%s is full, with messages of %s and a max_bytes of %s, and %s: receive faster, "
+        "or raise that bound",
+        channel->name, size_text(channel->bytes).text, size_text(channel->max_bytes).text,
+        holder.text);
 }
 
 static void refuse(struct member *sender, int code, const char *reason)
 {
     sender->was_refused = true;
-    member_send(sender,
-                (struct op){.type = OP_REFUSE, .status = {sender->want_serial, code, 0}},
+    member_send(sender, (struct op){.type = OP_REFUSE, .status = {sender->want_serial, code, 0}},
                 annex_new(reason, strlen(reason)));
 }
 
@@ -171,8 +172,8 @@ void admission_serve(struct channel *channel)
     }
     for (struct list *node; (node = list_pop(&channel->putting));) {
         struct member *sender = owner_of(node, struct member, putting);
-        member_send(sender, (struct op){.type = OP_ACCEPTED, .status.count = sender->newly_accepted},
-                    NULL);
+        member_send(sender,
+                    (struct op){.type = OP_ACCEPTED, .status.count = sender->newly_accepted}, NULL);
         sender->newly_accepted = 0;
         if (!somebody_waits && list_is_listed(&sender->credited))
             give_credits(sender);

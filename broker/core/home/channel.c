@@ -24,9 +24,9 @@ struct channel *channel_make(struct space *space, const char *name, enum channel
     channel->max_messages = kind == KIND_TOPIC ? DEFAULT_VERSIONS_AHEAD : DEFAULT_MAX_MESSAGES;
     channel->max_deliveries = DEFAULT_MAX_DELIVERIES;
     channel->retain = 1;
-    struct list *lists[] = {&channel->senders, &channel->receivers, &channel->wanting,
-                            &channel->credited, &channel->putting,  &channel->asking,
-                            &channel->ready,   &channel->again,     &channel->out,
+    struct list *lists[] = {&channel->senders,    &channel->receivers,   &channel->wanting,
+                            &channel->credited,   &channel->putting,     &channel->asking,
+                            &channel->ready,      &channel->again,       &channel->out,
                             &channel->unfinished, &channel->newly_asking};
     for (size_t i = 0; i < sizeof lists / sizeof(struct list *); i++)
         list_init(lists[i]);
@@ -307,11 +307,11 @@ static void member_lose_parts(struct member *member, const char *reason)
                                   .text);
 }
 
-static void member_remove(struct member *member, const char *reason)
+static void member_remove(struct member *member, enum outcome unsettled, const char *reason)
 {
     member_close(member, true);
     while (!list_is_empty(&member->handouts))
-        handout_settle(owner_of(member->handouts.next, struct handout, node), OUTCOME_DEAD_END);
+        handout_settle(owner_of(member->handouts.next, struct handout, node), unsettled);
     member_lose_parts(member, reason);
     HASH_DEL(member->key.link->core->members, member);
     list_remove(&member->on_link);
@@ -325,7 +325,7 @@ static void member_remove(struct member *member, const char *reason)
 void home_link_down(struct link *link, const char *reason)
 {
     list_each (node, &link->members)
-        member_remove(owner_of(node, struct member, on_link), reason);
+        member_remove(owner_of(node, struct member, on_link), OUTCOME_DEAD_END, reason);
 }
 
 /* ---- Ops ---- */
@@ -471,7 +471,8 @@ bool home_receive(struct link *link, const struct op *op, struct annex *annex)
         member_close(member, op->status.flag);
         return true;
     case OP_GONE:
-        member_remove(member, "its sender left");
+        /* It has settled all that reached it. */
+        member_remove(member, OUTCOME_UNSEEN, "its sender left");
         return true;
     case OP_WANT:
         if (is_sender && !member->is_closed)

@@ -30,10 +30,10 @@ void queue_put(struct member *sender, const struct op_message *message, struct a
     if (channel->kind == KIND_MAILBOX && !channel->receiver_count) {
         channel_count_lost(channel, 1);
         entry_refuse(sender, message, OUTCOME_DEAD_END);
-        member_fault(sender, -EPIPE, false,
-                     sentence("the owner of %s has gone: send again once it has a new one",
-                              channel->name)
-                         .text);
+        member_fault(
+            sender, -EPIPE, false,
+            sentence("the owner of %s has gone: send again once it has a new one", channel->name)
+                .text);
         return;
     }
     struct entry *entry = entry_new(channel, message, 1);

@@ -180,9 +180,10 @@ static int check_number(struct channel *channel, const struct want *want, struct
     if (!(want->flags & SLOT_NUMBERED))
         return 0;
     if (channel->has_version && want->version <= channel->version) {
-        *reason = sentence("%s already has version %ju, so version %ju comes too late: use a higher "
-                           "number, or purge the topic to start again",
-                           channel->name, channel->version, want->version);
+        *reason =
+            sentence("%s already has version %ju, so version %ju comes too late: use a higher "
+                     "number, or purge the topic to start again",
+                     channel->name, channel->version, want->version);
         return -ESTALE;
     }
     struct entry *version = unfinished_version(channel, want->version);
@@ -210,9 +211,9 @@ int topic_admits(struct channel *channel, const struct want *want, struct senten
         return code;
     /* Parts reserve nothing against each other, because together they make one version. */
     uint64_t ahead = channel->awaited_count + (want->parts > 1 ? 0 : channel->reserved_messages);
-    if (channel->strict_count && (ahead >= channel->max_messages ||
-                                  want->bytes > channel->max_bytes - least(channel->awaited_bytes,
-                                                                           channel->max_bytes))) {
+    if (channel->strict_count &&
+        (ahead >= channel->max_messages ||
+         want->bytes > channel->max_bytes - least(channel->awaited_bytes, channel->max_bytes))) {
         *reason = sentence("%s waits for %.150s, which takes every version and is %ju behind: let "
                            "it catch up, or raise max_messages (%u) or max_bytes",
                            channel->name, channel_slowest(channel)->label, channel->awaited_count,
@@ -221,9 +222,10 @@ int topic_admits(struct channel *channel, const struct want *want, struct senten
     }
     if (want->parts > 1 && channel->unfinished_count >= UNFINISHED_VERSIONS_MAX &&
         !unfinished_version(channel, want->version)) {
-        *reason = sentence("%s is at its limit of %d unfinished versions: check that every part has "
-                           "a publisher, or purge the topic",
-                           channel->name, UNFINISHED_VERSIONS_MAX);
+        *reason =
+            sentence("%s is at its limit of %d unfinished versions: check that every part has "
+                     "a publisher, or purge the topic",
+                     channel->name, UNFINISHED_VERSIONS_MAX);
         return -ETIMEDOUT;
     }
     return 0;
@@ -232,7 +234,10 @@ int topic_admits(struct channel *channel, const struct want *want, struct senten
 void topic_put(struct member *sender, const struct op_message *message, struct annex *annex)
 {
     struct channel *channel = sender->channel;
-    struct want want = {.version = message->number, .part = message->part, .parts = message->parts, .flags = message->flags};
+    struct want want = {.version = message->number,
+                        .part = message->part,
+                        .parts = message->parts,
+                        .flags = message->flags};
     struct sentence reason;
     int code = check_number(channel, &want, &reason);
     if (code) {
@@ -309,7 +314,8 @@ void topic_serve(struct channel *channel)
 /* ---- Relays ---- */
 
 /* The first host to ask pulls from the origin, and each later one from the earliest that still has
- * its subscriber and serves fewer than two. Only earlier hosts are named, so none waits in a ring. */
+ * its subscriber and serves fewer than two. Only earlier hosts are named, so none waits in a ring.
+ */
 static struct link *choose_relay(struct core *core, struct part *part, uint64_t asker)
 {
     struct holder *chosen = NULL;
