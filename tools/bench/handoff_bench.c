@@ -56,6 +56,19 @@ static double mode_boundary(const double *times, size_t count)
 }
 
 /* A round counts for a mode if the line was in that mode both before and after it. */
+static void sort_rounds(const double *ours, const double *line, double boundary, struct mode *fast,
+                        struct mode *slow)
+{
+    fast->rounds = slow->rounds = 0;
+    for (size_t i = 0; i < BENCH_ROUNDS_MAX; i++) {
+        if ((line[i] < boundary) != (line[i + 1] < boundary))
+            continue;
+        struct mode *mode = line[i] < boundary ? fast : slow;
+        mode->ours[mode->rounds] = ours[i];
+        mode->line[mode->rounds++] = (line[i] + line[i + 1]) / 2;
+    }
+}
+
 static void handoff_limit(void)
 {
     struct ferry_rally ours = {.rally = {.bytes = 4 * KIB, .trips = 20000},
@@ -72,16 +85,11 @@ static void handoff_limit(void)
         line_times[i + 1] = line.measure(line.context);
     }
 
-    double boundary = mode_boundary(line_times, BENCH_ROUNDS_MAX + 1);
-    struct mode fast = {0}, slow = {0};
-    for (size_t i = 0; i < BENCH_ROUNDS_MAX; i++) {
-        if ((line_times[i] < boundary) != (line_times[i + 1] < boundary))
-            continue;
-        struct mode *mode = line_times[i] < boundary ? &fast : &slow;
-        mode->ours[mode->rounds] = our_times[i];
-        mode->line[mode->rounds++] = (line_times[i] + line_times[i + 1]) / 2;
-    }
-    REQUIRE(slow.rounds);
+    struct mode fast, slow;
+    sort_rounds(our_times, line_times, mode_boundary(line_times, BENCH_ROUNDS_MAX + 1), &fast,
+                &slow);
+    if (fast.rounds < MODE_ROUNDS_MIN || slow.rounds < MODE_ROUNDS_MIN)
+        sort_rounds(our_times, line_times, 0, &fast, &slow); /* it was noise, not a mode */
     bench_report("handoff-limit", "us", slow.ours, slow.line, slow.rounds,
                  fast.rounds ? "the machine's slow mode" : "the machine showed only one mode");
     if (fast.rounds)
