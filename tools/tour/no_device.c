@@ -3,7 +3,7 @@
 
 const char *device_absence(void)
 {
-    return "this build has no CUDA, because nvcc was not found";
+    return "this build was made without the CUDA toolkit";
 }
 
 char *device_memory(uint64_t bytes)
