@@ -1,0 +1,309 @@
+"""One trainer of a job: declare, push, pull and wait, on torch tensors.
+
+The library works on a tensor's memory until its key has been waited for, so it is held here as long.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import errno
+import os
+import sys
+from collections.abc import Mapping
+from ctypes import POINTER, byref, c_int64, c_size_t, c_void_p, pointer
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from .. import _native
+from .._client import Client
+from .._errors import Error, InvalidArgument, checked
+from .._tensors import DEVICES, DTYPES, HOST, torch_stream
+from . import _library
+from ._server import Server
+
+_LINGER_SECONDS = 10
+
+
+class SGD(NamedTuple):
+    """The arguments of torch.optim.SGD that servers support."""
+
+    lr: float
+    momentum: float = 0
+    weight_decay: float = 0
+    nesterov: bool = False
+
+
+class AdamW(NamedTuple):
+    """The arguments of torch.optim.AdamW that servers support."""
+
+    lr: float = 1e-3
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 1e-2
+
+
+def _tuning(rule: SGD | AdamW) -> _library.Tuning:
+    tuning = _library.Tuning(learning_rate=float(rule.lr), weight_decay=rule.weight_decay)
+    if isinstance(rule, SGD):
+        tuning.momentum, tuning.flags = rule.momentum, _library.NESTEROV * bool(rule.nesterov)
+    else:
+        tuning.beta1, tuning.beta2 = map(float, rule.betas)
+        tuning.epsilon = rule.eps
+    return tuning
+
+
+def _dense(key: str, tensor: object) -> torch.Tensor:
+    if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided:
+        raise InvalidArgument(f"key {key!r} needs a dense torch tensor, not {tensor!r:.80}")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or tensor.is_neg():
+        raise InvalidArgument(f"key {key!r} has no plain memory: make it an ordinary tensor")
+    return tensor
+
+
+def _source(key: str, tensor: object) -> torch.Tensor:
+    return _dense(key, tensor).detach().contiguous()
+
+
+def _describe(tensors: Mapping[str, torch.Tensor | None]) -> Any:
+    """An array of ferry_tensor. None stands for a result that is not copied."""
+    array = (_library.Tensor * len(tensors))()
+    for entry, (key, tensor) in zip(array, tensors.items(), strict=True):
+        entry.name = _library.encode(key)
+        if tensor is not None:
+            entry.data, entry.ndim = tensor.data_ptr(), tensor.ndim
+            entry.shape = (c_int64 * tensor.ndim)(*tensor.shape)
+            entry.dtype, entry.device = DTYPES[tensor.dtype], DEVICES[tensor.device]
+    return array
+
+
+class Group:
+    """Keys that were declared together."""
+
+    def __init__(self, trainer: Trainer, handle: c_void_p, rule: str | SGD | AdamW) -> None:
+        self._trainer, self._handle, self._rule = trainer, handle, rule
+
+    def tune(self, rule: SGD | AdamW) -> None:
+        """Change the optimizer's settings between rounds, as a learning-rate schedule does."""
+        if isinstance(self._rule, str) or type(rule) is not type(self._rule):
+            raise InvalidArgument(f"a group declared with {self._rule!r} cannot change to {rule!r}")
+        self._trainer._call(_library.tune, self._handle, byref(_tuning(rule)))
+
+    def forget(self) -> None:
+        """Free the keys, here and on the servers. All trainers call this together."""
+        self._trainer._call(_library.forget, self._handle, self._trainer._deadline())
+        self._handle = c_void_p()
+
+
+class Trainer:
+    """A member of a job. `join` makes one from torchrun's environment.
+
+    `timeout` bounds each wait for the others, in seconds. Work on a GPU is ordered on torch's
+    current stream. When a trainer or a server dies, every later call raises an Error naming it.
+    """
+
+    def __init__(
+        self,
+        client: Client,
+        servers: str,
+        rank: int = 0,
+        world_size: int = 1,
+        timeout: float | None = 1800,
+    ) -> None:
+        self.client, self.servers, self.timeout = client, servers, timeout
+        self.rank, self.world_size = rank, world_size
+        self._handle = c_void_p()
+        self._pid = os.getpid()
+        self._gpu = HOST
+        self._sources: dict[str, torch.Tensor] = {}
+        self._targets: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._is_asynchronous = False
+        self._interruptions: list[BaseException] = []
+        self._is_interrupted = _library.watch_signals(self._interruptions)
+        self._held = contextlib.ExitStack()
+        # What join() has started for this trainer, and what ddp_hook() knows of it.
+        self._server: Server | None = None
+        self._has_private_broker = False
+        self._buckets: Any = None
+
+        options = _library.Options(
+            servers=_library.encode(servers),
+            rank=checked("rank", rank, least=0),
+            trainers=checked("world_size", world_size),
+            is_interrupted=self._is_interrupted,
+        )
+        with contextlib.ExitStack() as held:
+            address = held.enter_context(client.borrow())
+            status = _library.join(address, byref(options), self._deadline(), byref(self._handle))
+            self._check(status)
+            self._held.push(held.pop_all())
+        atexit.register(self._close_at_exit)
+
+    def _deadline(self) -> int:
+        return _native.deadline(self.timeout)
+
+    def _stream(self) -> int:
+        return 0 if self._gpu == HOST else torch_stream(self._gpu)
+
+    def _check(self, status: int) -> None:
+        if status >= 0:
+            return
+        if self._interruptions:
+            raise self._interruptions.pop()
+        error = _native.error(status)
+        if status == -errno.ECONNRESET and self._has_private_broker:
+            raise Error(f"trainer 0, which ran the job's broker, is gone: {error}", errno.EPIPE)
+        raise Error(str(error), -status) if status == -errno.ENODATA else error
+
+    def _call(self, function: Any, *arguments: object) -> None:
+        if not self._handle:
+            raise Error("this trainer has left its job", errno.EBADF)
+        self._check(function(*arguments))
+
+    def declare(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        rule: Literal["average", "sum"] | SGD | AdamW = "average",
+        *,
+        staleness: int = 0,
+        slice_bytes: int | None = None,
+    ) -> Group:
+        """Declare keys like `tensors`, with those that are needed first listed first.
+
+        All trainers call this together. With an optimizer the servers own the keys, and start from
+        rank 0's values. A `staleness` above 0 makes rounds asynchronous: a trainer may then be that
+        many pushes ahead of the slowest.
+        """
+        options = _library.GroupOptions(
+            staleness=checked("staleness", staleness, least=0),
+            slice_bytes=checked("slice_bytes", slice_bytes, bits=64),
+        )
+        keys = {key: _dense(key, tensor) for key, tensor in tensors.items()}
+        if isinstance(rule, (SGD, AdamW)):
+            options.rule = _library.RULE_SGD if isinstance(rule, SGD) else _library.RULE_ADAMW
+            options.tuning = pointer(_tuning(rule))
+            keys = {key: _source(key, tensor) for key, tensor in keys.items()}
+            for device in {tensor.device for tensor in keys.values() if tensor.is_cuda}:
+                torch.cuda.current_stream(device).synchronize()
+        elif rule in ("average", "sum"):
+            options.rule = _library.SUM if rule == "sum" else _library.AVERAGE
+        else:
+            raise InvalidArgument(f"a rule is 'average', 'sum', SGD() or AdamW(), not {rule!r}")
+        handle = c_void_p()
+        arguments = _describe(keys), len(keys), byref(options), self._deadline(), byref(handle)
+        self._call(_library.declare, self._handle, *arguments)
+        self._is_asynchronous |= staleness > 0
+        return Group(self, handle, rule)
+
+    def _start(
+        self,
+        function: Any,
+        gradients: Mapping[str, torch.Tensor] | None,
+        results: Mapping[str, torch.Tensor | None] | None,
+    ) -> None:
+        sources = {key: _source(key, tensor) for key, tensor in (gradients or {}).items()}
+        targets = {}
+        for key, tensor in (results or {}).items():
+            if tensor is not None:
+                target = _dense(key, tensor).detach()
+                landing = target if target.is_contiguous() else target.new_empty(target.shape)
+                targets[key] = landing, target
+        landings = {key: targets[key][0] if key in targets else None for key in results or {}}
+        for tensor in (*sources.values(), *landings.values()):
+            if self._gpu == HOST and tensor is not None:
+                self._gpu = DEVICES[tensor.device]
+
+        arrays = [] if gradients is None else [_describe(sources)]
+        arrays += [] if results is None else [_describe(landings)]
+        self._call(function, self._handle, *arrays, len(arrays[0]), self._stream())
+        self._sources |= sources
+        self._targets |= targets
+
+    def push(self, gradients: Mapping[str, torch.Tensor]) -> None:
+        """Start to push. Leave the tensors alone until `wait`; those of `client.empty` are lent."""
+        self._start(_library.push, gradients, None)
+
+    def pull(self, results: Mapping[str, torch.Tensor | None]) -> None:
+        """Start to pull the results of the latest pushes into tensors, or with None for `view`."""
+        self._start(_library.pull, None, results)
+
+    def reduce(
+        self,
+        gradients: Mapping[str, torch.Tensor],
+        results: Mapping[str, torch.Tensor | None] | None = None,
+    ) -> None:
+        """Push and pull in one round trip; in place, unless `results` are given."""
+        if results is not None and results.keys() != gradients.keys():
+            odd = min(results.keys() ^ gradients.keys())
+            raise InvalidArgument(f"key {odd!r} must be among both the gradients and the results")
+        ordered = gradients if results is None else {key: results[key] for key in gradients}
+        self._start(_library.reduce, gradients, ordered)
+
+    def wait(self, key: str | None = None, timeout: float | None = None) -> None:
+        """Wait for one key or for all. A TimeoutError says who is late, and cancels nothing."""
+        name = None if key is None else _library.encode(key)
+        deadline = self._deadline() if timeout is None else _native.deadline(timeout)
+        keys = [*self._sources, *self._targets] if key is None else [key]
+        self._call(_library.wait, self._handle, name, self._stream(), deadline)
+        for done in keys:
+            self._sources.pop(done, None)
+            landing, target = self._targets.pop(done, (None, None))
+            if landing is not None and target is not None and landing is not target:
+                target.copy_(landing)
+
+    def view(self, key: str) -> list[torch.Tensor]:
+        """A result that was pulled with None, as flat shards in the pool.
+
+        Only read them, and only until the key is next pushed or pulled or the trainer is closed.
+        """
+        shards, count = POINTER(_library.Tensor)(), c_size_t()
+        self._call(_library.view, self._handle, _library.encode(key), byref(shards), byref(count))
+        names = {code: name for name, code in _native.dtypes().items()}
+        return [
+            torch.from_dlpack(_native.view(s.data, names[s.dtype], [s.shape[0]], s.device, self))
+            for s in shards[: count.value]
+        ]
+
+    def save(self, name: str) -> None:
+        """Have the servers save their parameters and optimizer state. All trainers call this."""
+        self.wait()
+        self._call(_library.save, self._handle, _library.encode(name), self._deadline())
+
+    def restore(self, name: str) -> None:
+        """Take the servers back to a checkpoint; then pull. All trainers call this."""
+        self.wait()
+        self._call(_library.restore, self._handle, _library.encode(name), self._deadline())
+
+    def close(self) -> None:
+        """Leave the job. This also happens when the process exits."""
+        self._close(has_failed=False)
+
+    def _close_at_exit(self) -> None:
+        self._close(has_failed=hasattr(sys, "last_value"))
+
+    def _close(self, has_failed: bool) -> None:
+        handle, self._handle = self._handle, c_void_p()
+        if not handle or self._pid != os.getpid():
+            return
+        atexit.unregister(self._close_at_exit)
+        with self._held:
+            _library.leave(handle)
+            self._sources.clear()
+            self._targets.clear()
+            if self._server:
+                # Only asynchronous trainers go on for long without this one. Others may be stuck
+                # in some other collective, which nothing but this process's exit will end.
+                goes_on = self._is_asynchronous and not has_failed
+                with contextlib.suppress(Error, TimeoutError):
+                    self._server.wait(self.timeout if goes_on else _LINGER_SECONDS)
+
+    def __enter__(self) -> Trainer:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        self._close(has_failed=kind is not None)
+
+    def __repr__(self) -> str:
+        state = f"on {self.servers}" if self._handle else "closed"
+        return f"<tensorferry.params.Trainer {self.rank} of {self.world_size}, {state}>"
