@@ -3,7 +3,7 @@
 # itself. Programs that must also pass under ThreadSanitizer are listed in `threaded_tests`.
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
-set(threaded_tests links_test copy_test threads_test)
+set(threaded_tests params_test links_test copy_test threads_test)
 
 add_custom_target(tests)
 add_custom_target(threaded_tests)
@@ -49,6 +49,9 @@ add_test_folder(system tensorferry)
 
 # Unit tests of modules that those libraries do not hold.
 target_link_libraries(loop_test PRIVATE ferry_daemon)
+target_link_libraries(params_kernels_test PRIVATE ferry_params_kernels)
+target_link_libraries(params_plan_test PRIVATE ferry_params tensorferry)
+target_sources(params_plan_test PRIVATE ../client/core/error.c)
 target_sources(copy_test PRIVATE ../client/core/copy_host.c ../client/core/copy_rows.c
                                  ../client/core/copy_threads.c)
 

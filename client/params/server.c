@@ -202,9 +202,8 @@ static void mourn(ferry_params_server *server, struct member *member)
     if (rc == -ECONNRESET)
         fail_here(server, rc);
     else
-        fail_job(server, fail(rc, "%s %s: restart the job", member->title,
-                              rc == -EHOSTDOWN || rc == -ENOLINK ? "can no longer be reached"
-                                                                 : "has died"));
+        fail_job(server,
+                 fail(-EPIPE, "%s has died, or its host is lost: restart the job", member->title));
     dismiss(server, member);
 }
 

@@ -14,7 +14,8 @@ add_dependencies(python ferryd ferry)
 
 file(MAKE_DIRECTORY ${package})
 file(CREATE_LINK ../../bin ${package}/bin SYMBOLIC)
-file(GLOB modules CONFIGURE_DEPENDS tensorferry/*.py tensorferry/*.pyi tensorferry/py.typed)
+file(GLOB modules CONFIGURE_DEPENDS tensorferry/*.py tensorferry/*.pyi tensorferry/py.typed
+     tensorferry/params)
 foreach(module ${modules})
   cmake_path(GET module FILENAME name)
   file(CREATE_LINK ${module} ${package}/${name} SYMBOLIC)

@@ -7,11 +7,11 @@ endif()
 enable_language(CXX)
 
 add_library(gpu_support STATIC support.c)
-target_link_libraries(gpu_support PUBLIC system_support ferry_cuda)
+target_link_libraries(gpu_support PUBLIC ferry_params_kernels system_support ferry_cuda)
 ferry_embed_kernels(gpu_support test_kernels kernels.cu)
 
-add_library(gpu_simulator OBJECT simulator.c simulator_kernels.cpp)
-target_link_libraries(gpu_simulator PUBLIC ferry_cuda)
+add_library(gpu_simulator OBJECT simulator.c simulator_kernels.cpp simulator_params.c)
+target_link_libraries(gpu_simulator PUBLIC ferry_cuda ferry_params_kernels)
 if(FERRY_SANITIZE)
   set_source_files_properties(simulator_kernels.cpp PROPERTIES COMPILE_OPTIONS
                               "-fsanitize=${FERRY_SANITIZE};-fno-sanitize-recover=all")
@@ -23,7 +23,7 @@ target_link_libraries(simulated_ferryd PRIVATE gpu_simulator ferry_daemon)
 set_target_properties(simulated_ferryd PROPERTIES OUTPUT_NAME ferryd
                       RUNTIME_OUTPUT_DIRECTORY ${simulated}/bin)
 
-foreach(topic chaos copy memory order process remote)
+foreach(topic chaos copy memory order params process remote)
   set(name gpu_${topic}_test)
   add_library(${name}_cases OBJECT ${topic}_test.c)
   target_link_libraries(${name}_cases PUBLIC gpu_support)

@@ -30,8 +30,8 @@ static void *values_for(const ferry_tensor *key, unsigned seed, uint32_t of_rank
     seed = 2 * seed + of_rank;
     for (int64_t i = 0; i < *key->shape; i++)
         wide[i] = (float)(rand_r(&seed) % 2001 - 1000) / 701;
-    struct step narrow = {.kind = STEP_READ, .dtype = key->dtype, .master = wide,
-                          .result = values[of_rank]};
+    struct step narrow = {
+        .kind = STEP_READ, .dtype = key->dtype, .master = wide, .result = values[of_rank]};
     step_portable(&narrow, 0, (size_t)*key->shape);
     return values[of_rank];
 }
@@ -40,9 +40,15 @@ static void expect(struct model *model, const ferry_tensor *key, enum step_kind 
                    const ferry_params_tuning *tuning, unsigned round)
 {
     const void *inputs[] = {values_for(key, round, 0), values_for(key, round, 1)};
-    struct step step = {inputs, model->result, model->master, model->first, model->second,
-                        .input_count = round ? 2 : 1, .kind = round ? kind : STEP_SET,
-                        .dtype = key->dtype, .scale = round ? 0.5f : 1};
+    struct step step = {inputs,
+                        model->result,
+                        model->master,
+                        model->first,
+                        model->second,
+                        .input_count = round ? 2 : 1,
+                        .kind = round ? kind : STEP_SET,
+                        .dtype = key->dtype,
+                        .scale = round ? 0.5f : 1};
     step_tune(&step, tuning, round);
     step_portable(&step, 0, (size_t)*key->shape);
 }
@@ -138,8 +144,10 @@ static void reduce_behind_a_kernel(void)
 
 static void run(ferry_device servers_on, bool is_spread, void (*body)(void))
 {
-    struct broker *first = is_spread ? cluster_start(2, &with_gpu_pool) : broker_start(&with_gpu_pool);
-    job = (struct job){{first, first + is_spread}, .trainers = 2, .servers = 2, .device = servers_on};
+    struct broker *first =
+        is_spread ? cluster_start(2, &with_gpu_pool) : broker_start(&with_gpu_pool);
+    job =
+        (struct job){{first, first + is_spread}, .trainers = 2, .servers = 2, .device = servers_on};
     job_run(&job, body);
 }
 

@@ -25,10 +25,11 @@
 #define PATIENCE_US 20000000
 
 void simulate_table(const void *table, unsigned blocks);
+void simulate_steps(const void *table, unsigned count);
 
 const bool gpu_is_simulated = true;
 
-enum step_kind { STEP_COPY, STEP_WAIT, STEP_TABLE, STEP_GATED_COPY };
+enum step_kind { STEP_COPY, STEP_WAIT, STEP_TABLE, STEP_PARAMS, STEP_GATED_COPY };
 
 struct CUevent_st {
     CUstream stream;
@@ -345,6 +346,8 @@ static void perform(CUcontext context, struct step *step)
 
     if (step->kind == STEP_TABLE && !is_lost)
         simulate_table(step->from, (unsigned)step->count);
+    else if (step->kind == STEP_PARAMS && !is_lost)
+        simulate_steps(step->from, (unsigned)step->count);
     else if (step->count && !is_lost)
         memcpy(step->to, step->from, step->count);
 }
@@ -473,6 +476,7 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
         {"ferry_move_medium", TABLE_MEDIUM_BYTES},
         {"ferry_move_large", TABLE_LARGE_BYTES},
         {"ferry_move_uploaded", 0},
+        {"ferry_params_steps", 0},
         {"gated_copy", 0},
     };
     for (*function = functions; *function < functions + sizeof functions / sizeof *functions;
@@ -494,6 +498,10 @@ CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned grid_y, u
                              .from = *(void **)arguments[1],
                              .to = *(void **)arguments[2],
                              .count = *(uint64_t *)arguments[3]};
+    else if (strcmp(function->name, "ferry_params_steps") == 0)
+        step = (struct step){.kind = STEP_PARAMS,
+                             .from = *(void **)arguments[0],
+                             .count = *(unsigned *)arguments[1]};
     else if (function->table_bytes)
         step.from = step.owned = duplicate(arguments[0], function->table_bytes);
     else

@@ -90,7 +90,7 @@ ferry_tensor vector_of(const char *name, int64_t elements, float value)
         struct vector *older;
         int64_t elements;
         float values[];
-    } *newest;
+    } * newest;
     struct vector *vector = malloc(sizeof *vector + (size_t)elements * sizeof(float));
     assert_non_null(vector);
     *vector = (struct vector){newest, elements};

@@ -15,7 +15,7 @@ static struct job job;
 static struct {
     _Atomic int count, steps[JOB_PARTS_MAX];
     float values[64];
-} *shared;
+} * shared;
 
 static void begin(void **state, uint32_t trainers, uint32_t servers)
 {
@@ -51,8 +51,8 @@ static void pull(const ferry_tensor *result)
 static float gradient_at(uint32_t of_rank, int round, size_t key, int64_t i)
 {
     /* Magnitudes so far apart that any other order of addition rounds otherwise. */
-    uint32_t mixed = ((uint32_t)i + (uint32_t)key * 977 + (uint32_t)round * 31 + of_rank * 7919) *
-                     2654435761u;
+    uint32_t mixed =
+        ((uint32_t)i + (uint32_t)key * 977 + (uint32_t)round * 31 + of_rank * 7919) * 2654435761u;
     return (float)(int32_t)mixed / (float)(1u << mixed % 29);
 }
 
@@ -302,7 +302,8 @@ static void a_restored_run_continues_bit_for_bit_even_after_a_torn_save(void **s
     globfree(&files);
     /* As if the job had died once server 0 alone had written the next generation. */
     assert_int_equal(rename(scratch_path("checkpoints/later.0-of-2.1.safetensors"),
-                            scratch_path("checkpoints/run.0-of-2.3.safetensors")), 0);
+                            scratch_path("checkpoints/run.0-of-2.3.safetensors")),
+                     0);
     job_run(&job, restore_and_continue);
     job_run(&job, restore_into_another_model);
     job.servers = 1;
@@ -318,8 +319,9 @@ static void disagree(void)
     assert_error_mentions("key 'fc.bias' is float32[10] on trainer 0 and float32[12] on trainer 2");
     assert_fails(ferry_params_declare(trainer, keys, rank ? 1 : 2, NULL, SOON, NULL), EINVAL);
     assert_error_mentions("trainer 0 declares key 'fc.bias' and trainer 1 does not");
-    assert_fails(ferry_params_declare(trainer, keys, 1, GROUP_OPTIONS(.staleness = rank), SOON, NULL),
-                 EINVAL);
+    assert_fails(
+        ferry_params_declare(trainer, keys, 1, GROUP_OPTIONS(.staleness = rank), SOON, NULL),
+        EINVAL);
     assert_error_mentions("staleness");
     declare(keys, 1, NULL);
     reduce(keys, keys);
@@ -428,13 +430,13 @@ static void a_lost_host_is_named(void **state)
 {
     begin(state, 3, 1);
     culprit = "trainer 1 (pid";
-    job_start_servers(&job, -EHOSTDOWN);
+    job_start_servers(&job, -EPIPE);
     job_start_trainers(&job, reduce_until_it_fails);
     wait_until(shared->steps[0] >= 2);
     process_pause(job.trainer_pids[1]);
     broker_kill(job.brokers[1]);
-    child_join(job.trainer_pids[0]);
-    child_join(job.trainer_pids[2]);
+    job.trainer_pids[1] = 0;
+    job_finish(&job);
 }
 
 static void dawdle(void)
@@ -479,9 +481,11 @@ static void an_idle_job_sleeps(void **state)
     job_start_servers(&job, -EPIPE);
     job_start_trainers(&job, idle);
     child_await(job.trainer_pids[0]);
-    double before = process_cpu_seconds(job.trainer_pids[0]) + process_cpu_seconds(job.server_pids[0]);
+    double before =
+        process_cpu_seconds(job.trainer_pids[0]) + process_cpu_seconds(job.server_pids[0]);
     sleep_seconds(0.5);
-    double after = process_cpu_seconds(job.trainer_pids[0]) + process_cpu_seconds(job.server_pids[0]);
+    double after =
+        process_cpu_seconds(job.trainer_pids[0]) + process_cpu_seconds(job.server_pids[0]);
     assert_true(after - before < 0.03);
 }
 

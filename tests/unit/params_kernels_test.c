@@ -1,4 +1,5 @@
-/* tests/unit/params_kernels_test.c: the server's arithmetic, on every variant that this CPU runs. */
+/* tests/unit/params_kernels_test.c: the server's arithmetic, on every variant that this CPU runs.
+ */
 #include <math.h>
 #include <setjmp.h>
 #include <stdalign.h>
@@ -32,8 +33,8 @@ static double value_of(unsigned bits, int fraction_bits)
     int exponent = (int)(bits & 0x7fff) >> fraction_bits;
     unsigned one = 1u << fraction_bits, fraction = bits % one;
     double value = exponent == exponent_max ? (fraction ? NAN : INFINITY)
-                   : exponent ? ldexp(one + fraction, exponent - bias - fraction_bits)
-                              : ldexp(fraction, 1 - bias - fraction_bits);
+                   : exponent               ? ldexp(one + fraction, exponent - bias - fraction_bits)
+                                            : ldexp(fraction, 1 - bias - fraction_bits);
     return bits & 0x8000 ? -value : value;
 }
 
@@ -51,7 +52,8 @@ static void check_conversions(step_kernel *kernel, ferry_dtype dtype, int fracti
     for (unsigned i = 0; i < HALVES; i++)
         assert_true(isnan(wide[i]) ? isnan(value_of(narrow[i], fraction_bits)) : narrow[i] == i);
 
-    /* Just below, at and just above the middle between neighbours, the last of which is infinity. */
+    /* Just below, at and just above the middle between neighbours, the last of which is infinity.
+     */
     unsigned finite = 0x8000 - (1u << fraction_bits);
     for (int side = -1; side <= 1; side++) {
         for (unsigned i = 0; i < finite; i++) {
@@ -83,8 +85,11 @@ static void sums_accumulate_in_float32(void **state)
     uint16_t large[32], one[32], result[32];
     for (int i = 0; i < 32; i++)
         large[i] = 0x4380, one[i] = 0x3f80;
-    struct step step = {.inputs = (const void *[]){large, one, one, one, one}, .input_count = 5,
-                        .result = result, .dtype = FERRY_BFLOAT16, .scale = 1};
+    struct step step = {.inputs = (const void *[]){large, one, one, one, one},
+                        .input_count = 5,
+                        .result = result,
+                        .dtype = FERRY_BFLOAT16,
+                        .scale = 1};
     for (size_t i = 0; i < variant_count; i++) {
         memset(result, 0, sizeof result);
         variants[i].run(&step, 0, 31);
@@ -101,8 +106,9 @@ struct outcome {
 static void take_steps(step_kernel *kernel, struct step step, size_t divide_at, struct outcome *out)
 {
     static float wide[ELEMENTS + 1], gradients[3][ELEMENTS + 1];
-    ferry_params_tuning tuning = {sizeof tuning, 0.01, 0.1, 0.9, 0.9, 0.999, 1e-8,
-                                  .flags = step.bypass_cache ? FERRY_PARAMS_NESTEROV : 0};
+    ferry_params_tuning tuning = {
+        sizeof tuning, 0.01,  0.1,  0.9,
+        0.9,           0.999, 1e-8, .flags = step.bypass_cache ? FERRY_PARAMS_NESTEROV : 0};
     memset(out, 0, sizeof *out);
     unsigned seed = 7;
     for (uint64_t number = 1; number <= 4; number++) {

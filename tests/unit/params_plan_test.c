@@ -126,8 +126,9 @@ static void steps_start_on_their_last_input_and_run_by_priority(void **state)
     (void)state;
     static float input[LARGE], result[LARGE];
     input[LARGE - 1] = 3;
-    struct step large = {(const void *[]){input}, result, .elements = LARGE, .input_count = 1,
-                         .dtype = FERRY_FLOAT32, .scale = 2}, tiny = large;
+    struct step large = {(const void *[]){input}, result,    .elements = LARGE, .input_count = 1,
+                         .dtype = FERRY_FLOAT32,  .scale = 2},
+                tiny = large;
     tiny.elements = 16;
     sem_init(&entered, 0, 0), sem_init(&may_go, 0, 0), sem_init(&finished, 0, 0);
     struct work *work;

@@ -41,6 +41,10 @@ if(zmq_FOUND)
 endif()
 
 # The parameter service.
+ferry_add_benchmark(work_queue_bench LIBRARIES ferry_params_kernels)
+if(zmq_FOUND)
+  ferry_add_benchmark(push_pull_bench LIBRARIES ferry_params_kernels PkgConfig::zmq)
+endif()
 
 # With a GPU.
 if(FERRY_CUDA)

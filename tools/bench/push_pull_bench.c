@@ -60,7 +60,8 @@ static void alexnet(void)
 
 static void vgg16(void)
 {
-    static const int64_t widths[] = {3, 64, 64, 128, 128, 256, 256, 256, 512, 512, 512, 512, 512, 512};
+    static const int64_t widths[] = {3,   64,  64,  128, 128, 256, 256,
+                                     256, 512, 512, 512, 512, 512, 512};
     for (int i = 0; i < 13; i++)
         biased(widths[i], widths[i + 1], 3);
     classifier(INT64_C(512) * 7 * 7);
@@ -292,8 +293,12 @@ static void sum_frame(void **sockets, float *result, size_t elements)
         inputs[rank] = zmq_msg_data(&frames[rank]);
     }
     size_t variants;
-    struct step step = {.inputs = inputs, .input_count = PARTIES, .result = result,
-                        .dtype = FERRY_FLOAT32, .bypass_cache = true, .scale = 1.0f / PARTIES};
+    struct step step = {.inputs = inputs,
+                        .input_count = PARTIES,
+                        .result = result,
+                        .dtype = FERRY_FLOAT32,
+                        .bypass_cache = true,
+                        .scale = 1.0f / PARTIES};
     static step_kernel *kernel;
     kernel = kernel ? kernel : kernel_variants(&variants)->run;
     kernel(&step, 0, elements);

@@ -4,6 +4,7 @@ add_executable(ferry
   inspect.c purge.c stats.c top.c view.c ping.c
   bench.c partner.c limit.c
   doctor.c host.c
+  params.c
   run.c launch.c node.c)
 target_link_libraries(ferry PRIVATE tensorferry ferry_safetensors Threads::Threads m)
 

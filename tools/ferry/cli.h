@@ -53,7 +53,7 @@ struct call {
 extern const struct command *const commands[]; /* ends with NULL */
 extern const struct command send_command, recv_command, list_command, inspect_command,
     purge_command, delete_command, stats_command, top_command, ping_command, bench_command,
-    doctor_command, run_command;
+    doctor_command, run_command, params_command;
 
 /* ---- call.c: a wrong call ends the program with STATUS_WRONG_CALL --------------------------- */
 

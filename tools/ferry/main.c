@@ -10,9 +10,13 @@
 #include "tools/ferry/text.h"
 
 const struct command *const commands[] = {
-    &send_command,   &recv_command,  &list_command, &inspect_command, &purge_command,
-    &delete_command, &stats_command, &top_command,  &ping_command,    &bench_command,
-    &doctor_command, &run_command,   NULL,
+    &send_command,   &recv_command,
+    &list_command,   &inspect_command,
+    &purge_command,  &delete_command,
+    &stats_command,  &top_command,
+    &ping_command,   &bench_command,
+    &doctor_command, &run_command,
+    &params_command, NULL,
 };
 
 const struct command *command_named(const char *name)

@@ -49,7 +49,8 @@ static int run(const struct call *call)
     int status = STATUS_DONE;
     do {
         ferry_params_server *server;
-        int rc = ferry_params_serve(client, name, &options, ferry_deadline(ANSWER_SECONDS), &server);
+        int rc =
+            ferry_params_serve(client, name, &options, ferry_deadline(ANSWER_SECONDS), &server);
         if (rc < 0) {
             fail("%s", ferry_last_error());
             status = rc == -EINVAL ? STATUS_WRONG_CALL : STATUS_FAILED;
@@ -71,15 +72,17 @@ const struct command params_command = {
     .name = "params",
     .operands = "serve NAME",
     .summary = "Run a parameter server",
-    .details = "Trainers on this host list it as NAME, and others as NAME@BROKER. They tell it their "
-               "number, their keys and the optimizer.\n"
-               "It serves one job after another, until SIGINT or SIGTERM. A job that fails is "
-               "reported, and the next may then join.",
+    .details =
+        "Trainers on this host list it as NAME, and others as NAME@BROKER. They tell it their "
+        "number, their keys and the optimizer.\n"
+        "It serves one job after another, until SIGINT or SIGTERM. A job that fails is "
+        "reported, and the next may then join.",
     .flags =
         (const struct flag[]){
             {"device", "DEVICE", "sum and keep parameters on host, the default, or on cuda:N", 0},
             {"threads", "N", "host threads for that; by default one for each core, at most 8", 0},
-            {"checkpoints", "FOLDER", "where it saves and restores; by default the current folder", 0},
+            {"checkpoints", "FOLDER", "where it saves and restores; by default the current folder",
+             0},
             {"once", NULL, "serve one job, and exit with 1 if that failed", 0},
             {0}},
     .operands_min = 2,
