@@ -1,5 +1,6 @@
 /* tests/gpu/order_test.c: calls keep the stream's order, and do not wait for it. Each test holds a
  * stream up with a kernel that ends only when the test says so. */
+#include <cuda_runtime_api.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -345,6 +346,36 @@ static void the_last_release_may_end_the_client_in_the_background(void **state)
     assert_all_memory_returns();
 }
 
+static void *driver_function(const char *name)
+{
+    void *function;
+    enum cudaDriverEntryPointQueryResult found;
+    assert_int_equal(cudaGetDriverEntryPointByVersion(name, &function, 12000, 0, &found), 0);
+    return function;
+}
+
+static void a_graph_capture_is_refused_on_its_stream_and_unharmed_by_others(void **state)
+{
+    (void)state;
+    if (gpu_is_simulated)
+        skip();
+    begin("mailbox/m");
+    __typeof__(cuStreamBeginCapture) *begin_capture = driver_function("cuStreamBeginCapture");
+    __typeof__(cuStreamEndCapture) *end_capture = driver_function("cuStreamEndCapture");
+    void *source = pattern_on(GPU0, 3 * MiB, 1);
+    ferry_message *draft = draft_on(client, FERRY_HOST, 3 * MiB);
+    CUstream capturing = stream_new();
+    CUgraph graph;
+
+    assert_cuda(begin_capture(capturing, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    assert_fails(fill_from(draft, GPU0, source, capturing), EINVAL);
+    assert_error_mentions("CUDA graph");
+    assert_ok(fill_from(draft, GPU0, source, stream));
+    send_and_release(draft, stream);
+    assert_arrives(1);
+    assert_cuda(end_capture(capturing, &graph));
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -363,6 +394,7 @@ int main(int argc, char **argv)
         SYSTEM_TEST(messages_keep_their_order_behind_one_that_waits),
         SYSTEM_TEST(threads_share_a_client_on_many_streams),
         SYSTEM_TEST(the_last_release_may_end_the_client_in_the_background),
+        SYSTEM_TEST(a_graph_capture_is_refused_on_its_stream_and_unharmed_by_others),
     };
     return gpu_run_tests(argc, argv, tests, COUNT_OF(tests));
 }
