@@ -175,7 +175,7 @@ static void show_text(const struct bench *bench, const json_t *report, struct re
     table_add(&table, "%s", figure_rate(bytes / stream.ours).text);
     table_add(&table, "%s", stream.limit ? figure_rate(bytes / stream.limit).text : "-");
     table_add(&table, "%s", !stream.limit ? "" : bench->broker ? "plain TCP" : "memcpy");
-    double line_rate = limit_line_rate(list_of(report, "fabric.nics", nics, sizeof nics));
+    double line_rate = limit_line_rate(nics_of(member(report, "fabric"), nics, sizeof nics));
     if (bench->broker && line_rate > 0) {
         table_add(&table, "%s", "");
         table_add(&table, "%s", "");

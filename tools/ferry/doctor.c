@@ -82,7 +82,7 @@ static void check_provider(json_t *findings, const json_t *fabric, const char *v
     const char *provider = text_of(fabric, "provider");
     bool uses_rdma = strstr(provider, "verbs") || strstr(provider, "efa");
     char nics[256];
-    list_of(fabric, "nics", nics, sizeof nics);
+    nics_of(fabric, nics, sizeof nics);
     found(findings, "provider", has_rdma && !uses_rdma ? VERDICT_WARNING : VERDICT_OK,
           "this host has RDMA devices: install their rdma-core providers, give the broker "
           "/dev/infiniband, and set provider = verbs or efa in [fabric] to see what is missing",

@@ -50,7 +50,8 @@ static _Noreturn void become_broker(const struct launch *launch, int ready)
     memcpy(argv + 1, launch->words, launch->count * sizeof *argv);
 
     /* Ctrl-C is for the job, which may need its broker while it cleans up. */
-    setsid();
+    setpgid(0, 0);
+    signal(SIGTTOU, SIG_IGN); /* it may still log to the terminal */
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);

@@ -38,12 +38,29 @@ static void *return_turns(void *turn)
     return NULL;
 }
 
+/* Left to itself, the scheduler may keep both on one core, and time its own switches. */
+static void keep_apart(pthread_t partner, const cpu_set_t *allowed)
+{
+    int own_core = sched_getcpu();
+    if (own_core < 0 || CPU_COUNT(allowed) < 2)
+        return;
+    cpu_set_t own, others = *allowed;
+    CPU_ZERO(&own);
+    CPU_SET(own_core, &own);
+    CPU_CLR(own_core, &others);
+    pthread_setaffinity_np(partner, sizeof others, &others);
+    sched_setaffinity(0, sizeof own, &own);
+}
+
 double limit_cache_line(double seconds)
 {
     _Alignas(128) _Atomic uint64_t turn[16] = {0};
     pthread_t partner;
     if ((errno = pthread_create(&partner, NULL, return_turns, turn)))
         return -fail("cannot start a thread: %m");
+    cpu_set_t allowed = {0};
+    sched_getaffinity(0, sizeof allowed, &allowed);
+    keep_apart(partner, &allowed);
     uint64_t trips = 0;
     double began = seconds_now(), took;
     do {
@@ -54,6 +71,7 @@ double limit_cache_line(double seconds)
     } while ((took = seconds_now() - began) < seconds);
     atomic_store(turn, TURN_OVER);
     pthread_join(partner, NULL);
+    sched_setaffinity(0, sizeof allowed, &allowed);
     return took / (double)trips;
 }
 

@@ -44,13 +44,13 @@ const char *text_of(const json_t *object, const char *path)
     return text ? text : "";
 }
 
-const char *list_of(const json_t *object, const char *path, char *buffer, size_t capacity)
+const char *nics_of(const json_t *object, char *buffer, size_t capacity)
 {
     size_t i, used = 0;
     json_t *item;
     buffer[0] = '\0';
-    json_array_foreach (member(object, path), i, item)
-        if (json_is_string(item) && used < capacity)
+    json_array_foreach (member(object, "nics"), i, item)
+        if (json_is_string(item) && strcmp(json_string_value(item), "any") != 0 && used < capacity)
             used += (size_t)snprintf(buffer + used, capacity - used, "%s%s", used ? "," : "",
                                      json_string_value(item));
     return buffer;
@@ -99,7 +99,7 @@ char *report_route(const json_t *report, const char *broker)
 {
     char route[1024], nics[256];
     const json_t *peer = broker ? report_peer(report, broker) : NULL;
-    list_of(peer, "nics", nics, sizeof nics);
+    nics_of(peer, nics, sizeof nics);
     if (peer)
         snprintf(route, sizeof route, "%s at %s, by %s%s%s", text_of(peer, "name"),
                  text_of(peer, "address"), text_of(peer, "provider"), *nics ? " on " : "", nics);

@@ -16,8 +16,8 @@ json_t *member(const json_t *object, const char *path);
 double number_of(const json_t *object, const char *path);
 const char *text_of(const json_t *object, const char *path);
 
-/** An array of strings, with commas between them. */
-const char *list_of(const json_t *object, const char *path, char *buffer, size_t capacity);
+/** The NICs of a fabric or a peer, with commas between them; "" if TCP's routing picks them. */
+const char *nics_of(const json_t *object, char *buffer, size_t capacity);
 
 /** The items of `list`, heaviest first and then by name. `weight` may be NULL. Free the array. */
 const json_t **report_sort(const json_t *list, double (*weight)(const json_t *item));

@@ -145,7 +145,8 @@ static void add_peer(struct table *table, const json_t *peer)
 {
     char nics[256];
     table_add(table, "%s", text_of(peer, "state"));
-    table_add(table, "%s %s", text_of(peer, "provider"), list_of(peer, "nics", nics, sizeof nics));
+    nics_of(peer, nics, sizeof nics);
+    table_add(table, "%s%s%s", text_of(peer, "provider"), *nics ? " " : "", nics);
     add_rate(table, peer, "bytes_in_per_second");
     add_rate(table, peer, "bytes_out_per_second");
     add_bytes(table, peer, "bytes_in");
