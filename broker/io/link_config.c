@@ -27,13 +27,7 @@ static int find_word(const char *value, const char *const *words)
 static int read_provider(const char *value, struct fabric_options *options, struct reason *reason)
 {
     static const char *const providers[] = {"auto", "tcp", "verbs", "efa", NULL};
-    static const char *const layered_tcp[] = {"tcp;ofi_rxm", "net;ofi_rxm", "sockets", NULL};
     int index = find_word(value, providers);
-    if (find_word(value, layered_tcp) >= 0)
-        return explain(reason, -EINVAL,
-                       "fabric.provider %s is refused, because it is not safe to close during a "
-                       "transfer; write tcp, which selects libfabric's native TCP provider",
-                       value);
     if (index < 0)
         return explain(reason, -EINVAL, "fabric.provider is '%s'; write auto, tcp, verbs or efa",
                        value);

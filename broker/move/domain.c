@@ -6,10 +6,12 @@
 
 #include "common/text.h"
 
-int domain_open(struct domain *domain, const struct nic *nic, struct reason *reason)
+int domain_open(struct domain *domain, const struct nic *nic, const union ip_address *address,
+                struct reason *reason)
 {
     *domain = (struct domain){.nic = nic};
-    int rc = fi_domain(nic->fabric, nic->info, &domain->fid, NULL);
+    struct fi_info info = nic_info_at(nic, address);
+    int rc = fi_domain(nic->fabric, &info, &domain->fid, NULL);
     return rc < 0 ? explain_call(reason, rc, "fi_domain") : 0;
 }
 

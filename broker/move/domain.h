@@ -31,7 +31,9 @@ struct domain {
     unsigned region_count;
 };
 
-int domain_open(struct domain *domain, const struct nic *nic, struct reason *reason);
+/** On TCP, a domain serves one family of addresses: that of `address`, which may be NULL. */
+int domain_open(struct domain *domain, const struct nic *nic, const union ip_address *address,
+                struct reason *reason);
 
 /** Its endpoints must be closed. A domain that is zeroed or failed to open is ignored. */
 void domain_close(struct domain *domain);

@@ -35,21 +35,15 @@ static int open_queue(struct endpoint *endpoint, const struct provider *provider
 
 static int create(struct endpoint *endpoint, const union ip_address *address)
 {
-    struct fi_info *info = libfabric.dupinfo(endpoint->domain->nic->info);
+    struct fi_info bound = nic_info_at(endpoint->domain->nic, address);
+    struct fi_info *info = libfabric.dupinfo(&bound);
     if (!info)
         return -FI_ENOMEM;
     if (info->tx_attr->size > ENDPOINT_DEPTH)
         info->tx_attr->size = ENDPOINT_DEPTH;
     if (info->rx_attr->size > ENDPOINT_DEPTH)
         info->rx_attr->size = ENDPOINT_DEPTH;
-    void *listed_address = info->src_addr;
-    if (address) {
-        info->src_addr = (void *)address;
-        info->src_addrlen = ip_size(address);
-        info->addr_format = ip_is_v6(address) ? FI_SOCKADDR_IN6 : FI_SOCKADDR_IN;
-    }
     int rc = fi_endpoint(endpoint->domain->fid, info, &endpoint->ep, NULL);
-    info->src_addr = listed_address;
     libfabric.freeinfo(info);
     return rc;
 }
@@ -62,7 +56,9 @@ int endpoint_open(struct endpoint *endpoint, const struct endpoint_options *opti
         .peer = FI_ADDR_NOTAVAIL,
         .fd = -1,
         .greeting = {.sent = options->token, .speaks_first = options->speaks_first}};
-    int rc = options->shared_domain ? 0 : domain_open(endpoint->domain, options->nic, reason);
+    int rc = options->shared_domain
+                 ? 0
+                 : domain_open(endpoint->domain, options->nic, options->address, reason);
     if (rc < 0)
         return rc;
     if ((rc = open_queue(endpoint, options->provider)) < 0)

@@ -100,7 +100,7 @@ static int start_rail(struct fabric *fabric, unsigned rail, struct reason *reaso
     }
     if (!fabric->provider.pins_memory)
         return 0;
-    return domain_open(&fabric->domains[rail], &fabric->provider.nics[nic], reason);
+    return domain_open(&fabric->domains[rail], &fabric->provider.nics[nic], NULL, reason);
 }
 
 int fabric_open(struct fabric *fabric, struct loop *loop, const struct fabric_options *options,

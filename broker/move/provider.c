@@ -255,7 +255,9 @@ int provider_open(struct provider *provider, const char *name, const char *names
                                   .is_tcp = is_tcp,
                                   .follows_route = is_tcp && !names,
                                   .needs_wait_set = is_net,
-                                  .packet_bytes = is_tcp ? 16384 : is_verbs ? rxm_eager_bytes() : 8192};
+                                  .packet_bytes = is_tcp     ? 16384
+                                                  : is_verbs ? rxm_eager_bytes()
+                                                             : 8192};
     struct fi_info *list = NULL;
     provider->reaches_gpus = !is_tcp && query(provider_name, FI_HMEM, &list) == 0;
     int rc = provider->reaches_gpus ? 0 : query(provider_name, 0, &list);
@@ -278,6 +280,17 @@ int provider_open(struct provider *provider, const char *name, const char *names
             provider->packet_bytes = (uint32_t)info->ep_attr->max_msg_size & ~7u;
     }
     return 0;
+}
+
+struct fi_info nic_info_at(const struct nic *nic, const union ip_address *address)
+{
+    struct fi_info info = *nic->info;
+    if (address) {
+        info.src_addr = (void *)address;
+        info.src_addrlen = ip_size(address);
+        info.addr_format = ip_is_v6(address) ? FI_SOCKADDR_IN6 : FI_SOCKADDR_IN;
+    }
+    return info;
 }
 
 void provider_drop_nic(struct provider *provider, unsigned index)

@@ -47,5 +47,8 @@ int provider_open(struct provider *provider, const char *name, const char *names
 void provider_drop_nic(struct provider *provider, unsigned index);
 void provider_close(struct provider *provider);
 
+/** A shallow copy of a NIC's description, bound to `address` unless that is NULL. */
+struct fi_info nic_info_at(const struct nic *nic, const union ip_address *address);
+
 /** Explain a libfabric error code, and return a negative errno for it. */
 int explain_call(struct reason *reason, long code, const char *call);
