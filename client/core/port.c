@@ -163,7 +163,7 @@ int port_timed_out(struct port *port, const char *otherwise)
     char text[NOTICE_BYTES];
     int code;
     if (notice_read(&lane->holdup, &code, text) && (code == -ETIMEDOUT || lane->is_unlinked))
-        return fail(code, "%s", text);
+        return fail(-ETIMEDOUT, "%s", text);
     return fail(-ETIMEDOUT, "%s: %s", port->channel, otherwise);
 }
 

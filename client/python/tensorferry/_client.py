@@ -101,7 +101,14 @@ class Client:
         """
         settings = _settings(max_messages, max_bytes, max_deliveries, senders, retain)
         options = (*settings, 0, 0, HOST)
-        port = retry(self._native.open, _native.deadline(timeout), channel, True, options)
+        port = retry(
+            self._native.open,
+            _native.deadline(timeout),
+            channel,
+            True,
+            options,
+            patience=_native.FOREVER,
+        )
         sender = Sender(self, channel, port)
         self._adopt(sender)
         return sender
@@ -140,7 +147,14 @@ class Client:
             flags,
             HOST if device is None else DEVICES[device],
         )
-        port = retry(self._native.open, _native.deadline(timeout), channel, False, options)
+        port = retry(
+            self._native.open,
+            _native.deadline(timeout),
+            channel,
+            False,
+            options,
+            patience=_native.FOREVER,
+        )
         receiver = Receiver(self, channel, port)
         self._adopt(receiver)
         return receiver
