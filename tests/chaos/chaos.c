@@ -33,7 +33,8 @@ struct chaos {
     /* The rest is the supervisor's alone. */
     pid_t pids[WORKERS];
     struct broker *brokers;
-    unsigned descriptors[BROKERS];
+    unsigned descriptors_per_link;
+    int64_t descriptors[BROKERS]; /* at the start, apart from those of links */
     uint64_t random;
     unsigned client_kills, broker_kills, stops;
     struct audit total;
@@ -153,7 +154,19 @@ static void wreak_havoc(struct chaos *chaos, unsigned client_kills, bool kills_b
         child_join(chaos->pids[i]);
 }
 
-/* Use every link in both directions, so that each broker has all that it opens on demand. */
+/* Two brokers have two links if they happen to dial each other at once. */
+static int64_t descriptors_beside_links(const struct chaos *chaos, const struct broker *broker)
+{
+    json_t *stats = broker_stats(broker), *peer;
+    int64_t count =
+        json_integer_value(json_object_get(json_object_get(stats, "broker"), "open_files"));
+    size_t index;
+    json_array_foreach (json_object_get(stats, "peers"), index, peer)
+        count -= json_integer_value(json_object_get(peer, "links")) * chaos->descriptors_per_link;
+    json_decref(stats);
+    return count;
+}
+
 static void exercise_links(const struct chaos *chaos)
 {
     for (unsigned from = 0; from < BROKERS; from++) {
@@ -180,10 +193,21 @@ static void settle_accounts(struct chaos *chaos)
     assert_all_memory_returns();
     exercise_links(chaos);
     for (unsigned i = 0; i < BROKERS; i++)
-        wait_until(process_descriptors(chaos->brokers[i].pid) <= chaos->descriptors[i]);
+        wait_until(descriptors_beside_links(chaos, &chaos->brokers[i]) <= chaos->descriptors[i]);
     memset(chaos->ledger.jobs, 0, chaos->ledger.job_count * sizeof(struct job));
     chaos->ledger.job_count = 0;
     chaos->ledger.is_over = false;
+}
+
+/* By the second link, after whatever the first opens for all. */
+static void measure_link(struct chaos *chaos)
+{
+    ferry_client *client = client_of(&chaos->brokers[0], "surveyor");
+    assert_ok(ferry_ping(client, chaos->brokers[1].name, SOON));
+    unsigned before = process_descriptors(chaos->brokers[0].pid);
+    assert_ok(ferry_ping(client, chaos->brokers[2].name, SOON));
+    chaos->descriptors_per_link = process_descriptors(chaos->brokers[0].pid) - before;
+    ferry_disconnect(client);
 }
 
 static void set_up(struct chaos *chaos)
@@ -200,11 +224,12 @@ static void set_up(struct chaos *chaos)
     ledger->device = plan.uses_gpu ? FERRY_CUDA(0) : FERRY_HOST;
     ledger->timeout_ns = 100000000;
     ledger->lateness_ns = plan.uses_gpu ? 20000000000 : 5000000000;
+    measure_link(chaos);
     exercise_links(chaos);
     for (unsigned i = 0; i < BROKERS; i++) {
         ledger->sockets[i] = chaos->brokers[i].socket;
         ledger->names[i] = chaos->brokers[i].name;
-        chaos->descriptors[i] = process_descriptors(chaos->brokers[i].pid);
+        chaos->descriptors[i] = descriptors_beside_links(chaos, &chaos->brokers[i]);
     }
 }
 

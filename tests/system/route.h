@@ -92,12 +92,13 @@ static inline void overwrite_free_memory(const struct broker *broker)
 {
     ferry_client *client = client_of(broker, "overwriter");
     void *blocks[512];
-    size_t count = 0;
+    assert_ok(ferry_alloc(client, 256 * KiB, FERRY_HOST, SOON, &blocks[0]));
+    memset(blocks[0], 0xee, 256 * KiB);
+    size_t count = 1;
     for (size_t bytes = 16 * MiB; bytes >= 256 * KiB; bytes /= 4)
         while (count < COUNT_OF(blocks) &&
                ferry_alloc(client, bytes, FERRY_HOST, FERRY_NOW, &blocks[count]) == 0)
             memset(blocks[count++], 0xee, bytes);
-    assert_true(count > 0);
     while (count)
         assert_ok(ferry_free(client, blocks[--count], NULL));
     ferry_disconnect(client);
