@@ -109,6 +109,18 @@ def test_a_follower_of_all_versions_misses_none(brokers, spawn, tmp_path):
     assert number_in(tmp_path / "late") == 30
 
 
+def test_a_follower_outlives_the_publishers_broker(brokers, spawn, tmp_path):
+    near, far = brokers.cluster(2)
+    command = ["ferry", "recv", "topic/t@b0", "--follow", "-o", tmp_path / "out"]
+    follower = spawn(command, env=far.env, **PIPES)
+    for step in (1, 2):
+        ok(near.ferry("send", "topic/t", numbered(tmp_path / "in", step), "--version", step))
+        assert number_in(follower.stdout.readline().strip()) == step
+        near.kill()
+        assert "b0" in follower.stderr.readline()
+        near.start()
+
+
 def test_a_topic_that_retains_nothing_has_nothing_for_a_late_joiner(broker, tmp_path):
     ok(broker.ferry("send", "topic/t", numbered(tmp_path / "in", 1), "--retain", 0))
     refused(broker.ferry("recv", "topic/t", "-o", tmp_path / "out", "-t", 0.05))

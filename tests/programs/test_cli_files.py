@@ -86,6 +86,12 @@ def test_one_tensor_above_4_gib_arrives_bit_for_bit(brokers, tmp_path):
         output.unlink()
 
 
+@pytest.mark.full
+def test_a_hundred_thousand_tensors_arrive(ends, tmp_path):
+    source = write_raw(tmp_path / "in", {f"expert.{i}": ("F16", [3, 2]) for i in range(100_000)})
+    assert contents(carry(*ends, source, tmp_path / "out")) == contents(source)
+
+
 def test_a_file_larger_than_the_pool_is_refused_at_once(broker, tmp_path):
     header, size = header_for({"big": ("U8", [100 * MIB])})
     source = tmp_path / "in"

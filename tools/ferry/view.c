@@ -174,7 +174,7 @@ static void remark_on_peer(const struct view *view, const json_t *peer)
 static const struct section sections[] = {
     {"pools",
      "llrrrr",
-     {"POOL", "DEVICE", "SIZE", "USED", "", "LARGEST FREE"},
+     {"POOL", "DEVICE", "SIZE", "USED", "USE", "LARGEST FREE"},
      add_pool,
      NULL,
      remark_on_pool},
