@@ -1,6 +1,7 @@
 /* How a message's tensors are joined into reads for another host. */
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include <cmocka.h>

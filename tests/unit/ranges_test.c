@@ -1,6 +1,7 @@
 /* The allocator of offsets, against a map of every unit. */
 #include <setjmp.h>
 #include <stdarg.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
