@@ -5,8 +5,8 @@
 #pragma once
 #include "common/lane.h"
 
-#define ANNEX_MAX 49152 /* also the largest message that travels whole, rather than being pulled   \
-                         */
+/* Also the largest message that travels whole, rather than being pulled. */
+#define ANNEX_MAX 49152
 
 enum op_type {
     /* From a port to its channel's home. */

@@ -7,8 +7,9 @@ import sys
 import textwrap
 
 import pytest
-import tensorferry
 from brokers import wait_until
+
+import tensorferry
 
 
 @pytest.fixture

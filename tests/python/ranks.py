@@ -7,14 +7,15 @@ import multiprocessing.connection
 import sys
 import warnings
 
-import tensorferry
-import tensorferry.torch
 import torch
 import torch.distributed as dist
 from torch.distributed._shard import sharded_tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+
+import tensorferry
+import tensorferry.torch
 
 PATIENCE = 120
 

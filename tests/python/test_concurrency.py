@@ -15,8 +15,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import tensorferry
 from brokers import wait_until
+
+import tensorferry
 from tensorferry import Error
 
 BLOCKING_CALLS = {

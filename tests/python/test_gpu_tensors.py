@@ -6,8 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-import tensorferry
 import torch
+
+import tensorferry
 from tensorferry.torch import pool_allocator
 
 pytestmark = pytest.mark.gpu

@@ -5,11 +5,12 @@ import itertools
 
 import numpy as np
 import pytest
-import tensorferry
 import torch
+from torch.utils.data import DataLoader
+
+import tensorferry
 from tensorferry import EndOfQueue, Error, InvalidArgument, Shard
 from tensorferry.torch import ChannelDataset
-from torch.utils.data import DataLoader
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-import tensorferry
 from brokers import wait_until
+
+import tensorferry
 
 
 def python(*arguments, **environment):

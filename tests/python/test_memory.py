@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-import tensorferry
 import torch
+
+import tensorferry
 from tensorferry import Error, InvalidArgument, Shard
 
 

@@ -12,8 +12,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 import safetensors.numpy
-import tensorferry
 import torch
+
+import tensorferry
 
 
 @pytest.fixture

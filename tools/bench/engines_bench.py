@@ -20,8 +20,9 @@ from typing import Any
 
 import harness
 import numpy as np
-import tensorferry
 from brokers import Brokers
+
+import tensorferry
 
 ROUNDS = 9
 WIDTH = 768

@@ -18,8 +18,9 @@ from typing import Any
 import harness
 import iceoryx2
 import numpy
-import tensorferry
 from brokers import Brokers
+
+import tensorferry
 
 ROUNDS = 15
 TRIPS = 5000

@@ -12,10 +12,11 @@ from collections.abc import Callable
 from typing import Any
 
 import harness
-import tensorferry
 import torch
 import torch.multiprocessing
 from brokers import Brokers
+
+import tensorferry
 
 ROUNDS = 9
 PATIENCE = 120

@@ -7,10 +7,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import harness
-import tensorferry
 import torch
 import torchvision
 from brokers import Brokers
+
+import tensorferry
 
 THREADS = 4
 REQUESTS = 40

@@ -4,6 +4,7 @@ import asyncio
 import multiprocessing
 
 import numpy
+
 import tensorferry
 
 REQUESTS = 100

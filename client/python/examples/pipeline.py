@@ -3,10 +3,11 @@
 import multiprocessing
 
 import numpy
-import tensorferry
 import torch
-from tensorferry.torch import ChannelDataset
 from torch.utils.data import DataLoader
+
+import tensorferry
+from tensorferry.torch import ChannelDataset
 
 WORKERS, BATCHES_EACH, BATCH, SIDE = 2, 40, 32, 16
 

@@ -7,9 +7,10 @@ import multiprocessing
 import sys
 from typing import Any
 
-import tensorferry
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import tensorferry
 
 TEXT = "The ferry carries tensors from the trainer to the server."
 PATIENCE = 300
