@@ -180,6 +180,11 @@ bool reclaim_is_ready(ferry_message *draft);
 bool reply_is_ready(ferry_ticket *ticket);
 bool readers_are_ready(ferry_ticket *ticket, uint32_t count);
 
+/* Leave the channel's line. Each is called without the lock. */
+
+void send_give_up(struct port *port);
+void recv_give_up(struct port *port);
+
 /* wait.c */
 
 enum {

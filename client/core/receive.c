@@ -66,6 +66,11 @@ bool recv_is_ready(struct port *port)
     return false;
 }
 
+void recv_give_up(struct port *port)
+{
+    set_ask(port, 0);
+}
+
 bool recv_is_answered(struct port *port)
 {
     struct lane *lane = port->brokered.lane;
@@ -165,7 +170,7 @@ int ferry_recv(ferry_receiver *receiver, int64_t deadline, ferry_message **messa
             code = port_timed_out(port, "no message has come");
         /* One who only tries will be back. Any other leaves the next message to those who wait. */
         if (!patience.only_tries)
-            set_ask(port, 0);
+            recv_give_up(port);
         return code;
     }
 }

@@ -192,6 +192,13 @@ bool send_is_answered(struct port *port)
            lane->refused == port->want_serial;
 }
 
+void send_give_up(struct port *port)
+{
+    client_lock(port->client);
+    withdraw_want(port);
+    client_unlock(port->client);
+}
+
 static int send_timed_out(struct port *port)
 {
     struct endpoint *endpoint = way_out(port);
@@ -272,11 +279,8 @@ static int wait_for_room(struct port *port, const struct want *want, int64_t dea
             continue;
         code = code == -ETIMEDOUT ? send_timed_out(port) : code;
         /* One who only tries will be back, and keeps its place in the line. */
-        if (!patience.only_tries) {
-            client_lock(port->client);
-            withdraw_want(port);
-            client_unlock(port->client);
-        }
+        if (!patience.only_tries)
+            send_give_up(port);
         return code;
     }
 }

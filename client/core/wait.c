@@ -400,3 +400,14 @@ int ferry_arm(ferry_wait_item *items, size_t count)
     round_end(&round);
     return code;
 }
+
+void ferry_disarm(const ferry_wait_item *items, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        struct port *port = items[i].handle;
+        if (port && items[i].kind == FERRY_WAIT_RECV && !client_is_lost(port->client))
+            recv_give_up(port);
+        if (port && items[i].kind == FERRY_WAIT_SEND && !client_is_lost(port->client))
+            send_give_up(port);
+    }
+}

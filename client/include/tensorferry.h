@@ -414,6 +414,10 @@ int ferry_wait(ferry_wait_item *items, size_t count, int64_t deadline);
  * descriptor, so arm them together. Neither read nor close it. */
 int ferry_arm(ferry_wait_item *items, size_t count);
 
+/** Give up on these items. Waiting for them, or trying with FERRY_NOW, keeps a receiver or sender
+ * in its channel's line, where it would be dealt a message or room that another could use. */
+void ferry_disarm(const ferry_wait_item *items, size_t count);
+
 /* ---- Watching ------------------------------------------------------------------------------ */
 
 /** A JSON description of this client's namespace on `broker`, or on its own broker if that is NULL.

@@ -169,6 +169,28 @@ static void trying_once_finds_a_message_that_waits(void **state)
     route_close(&route);
 }
 
+static void one_who_gives_up_leaves_messages_and_room_to_others(void **state)
+{
+    struct route route = route_open(state, "queue/jobs", CHANNEL_OPTIONS(.max_messages = 1));
+    const char *channel = channel_at("queue/jobs", route.home);
+    ferry_receiver *idle_receiver = receiver_of(route.consumer, channel, NULL);
+    ferry_sender *idle_sender = sender_of(route.producer, channel, NULL);
+    ferry_message *draft = pattern_draft(route.producer, LARGE, 9), *message;
+
+    assert_fails(ferry_recv(idle_receiver, FERRY_NOW, &message), ETIMEDOUT);
+    ferry_disarm(&(ferry_wait_item){.handle = idle_receiver, .kind = FERRY_WAIT_RECV}, 1);
+    assert_nothing_comes(route.receiver);
+    route_send(&route, LARGE, 1);
+
+    assert_fails(ferry_send(idle_sender, draft, NULL, FERRY_NOW), ETIMEDOUT);
+    ferry_disarm(&(ferry_wait_item){.handle = idle_sender, .kind = FERRY_WAIT_SEND}, 1);
+    assert_int_equal(consume_pattern(route.receiver), 1);
+    route_send(&route, LARGE, 2);
+    assert_int_equal(consume_pattern(route.receiver), 2);
+    ferry_release(draft, NULL);
+    route_close(&route);
+}
+
 static void every_call_returns_while_the_broker_is_stopped(void **state)
 {
     struct route route = route_open(state, "queue/jobs", NULL);
@@ -248,6 +270,7 @@ int main(void)
         PLACED_TESTS(poll_waits_for_every_kind_of_thing),
         PLACED_TESTS(a_sleeper_is_woken_by_whichever_receiver_has_a_message),
         PLACED_TESTS(trying_once_finds_a_message_that_waits),
+        PLACED_TESTS(one_who_gives_up_leaves_messages_and_room_to_others),
         SYSTEM_TEST(every_call_returns_while_the_broker_is_stopped),
         SYSTEM_TEST(a_signal_ends_only_an_interruptible_wait),
         TEST_PLACED(nobody_uses_a_core_while_nothing_happens, PLACED_APART),
