@@ -188,7 +188,7 @@ static void on_commit(struct host *host, struct event *event)
 static void commit(void *context, unsigned pool, uint32_t segment)
 {
     (void)pool;
-    host_post(context, world.now + (int64_t)chance(5 * MILLISECOND), on_commit, NULL, &segment,
+    host_post(context, world.now + (int64_t)chance(MILLISECOND), on_commit, NULL, &segment,
               sizeof segment);
 }
 

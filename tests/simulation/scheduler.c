@@ -121,7 +121,7 @@ void process_catch(struct process *process)
 {
     process->watcher = world.current;
     process->is_wanted = true;
-    process_sleep_until(world.now + 5 * MILLISECOND);
+    process_sleep_until(world.now + MILLISECOND);
     process->watcher = NULL;
     process->is_wanted = false;
     process->is_paused = true;

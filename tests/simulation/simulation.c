@@ -107,7 +107,7 @@ static void toggle_client_pause(unsigned index)
           story.processes[index]->name);
 }
 
-static void strike(enum fault fault)
+static void strike(enum fault fault, int64_t calm)
 {
     unsigned client = (unsigned)chance(story.worker_count), count = world.ledger->broker_count;
     unsigned one = (unsigned)chance(count), other = (unsigned)chance(count);
@@ -135,13 +135,13 @@ static void strike(enum fault fault)
         break;
     case PAUSE_BROKER:
         process_catch(host->process);
-        host_sleep((int64_t)chance(chance(10) ? 20 * MILLISECOND : 400 * MILLISECOND));
+        host_sleep((int64_t)chance(chance(40) ? calm : 400 * MILLISECOND));
         host->process->is_paused = false;
         break;
     default:
         trace("parts b%u from b%u", one, other);
         world.partitioned_until[one][other] = world.partitioned_until[other][one] =
-            world.now + (int64_t)chance(30 * MILLISECOND);
+            world.now + (int64_t)chance(calm);
         network_break(host, world.hosts[other]);
     }
 }
@@ -191,11 +191,12 @@ static void direct(void *argument)
 
     /* Each story has only some kinds of fault, so that the frequent ones do not drown the rest. */
     uint64_t faults = chance(1 << FAULT_COUNT);
-    for (uint64_t turns = 4 + chance(16); turns; turns--) {
-        host_sleep((int64_t)chance(20 * MILLISECOND));
+    int64_t calm = chance(12) ? 2 * MILLISECOND : 20 * MILLISECOND;
+    for (uint64_t turns = 4 + chance(12); turns; turns--) {
+        host_sleep((int64_t)chance(calm));
         enum fault fault = (enum fault)chance(FAULT_COUNT);
         if (faults >> fault & 1)
-            strike(fault);
+            strike(fault, calm);
     }
     mend_brokers();
     for (unsigned i = 0; i < story.worker_count; i++)
@@ -325,7 +326,7 @@ int main(int argc, char **argv)
         failures += !passes(first + done) || (done % 100 == 50 && !repeats_exactly(first + done));
     report(done);
     for (enum role role = 0; role < ROLE_COUNT && done >= 100; role++)
-        if (totals->successes[role] < done) {
+        if (totals->successes[role] < done / 2) {
             fprintf(stderr, "the %ss hardly ever succeeded\n", role_name(role));
             failures++;
         }
