@@ -18,6 +18,7 @@ def number_in(path):
 
 def test_a_mailbox_sender_waits_for_the_owner(broker, spawn, tmp_path):
     source = numbered(tmp_path / "in", 1)
+    ok(broker.ferry("send", "queue/warms-the-pool", source))
     refused(broker.ferry("send", "mailbox/m", source, "--timeout", 0.05), "mailbox/m")
     sender = spawn(["ferry", "send", "mailbox/m", source, "--readers", 1], env=broker.env)
     ok(broker.ferry("recv", "mailbox/m", "-o", tmp_path / "out", "--timeout", 60))
