@@ -57,10 +57,9 @@ void ferry_params_server_close(ferry_params_server *server);
 
 typedef struct ferry_params_options {
     size_t size;
-    const char
-        *servers;      /* NAME or NAME@BROKER, with commas between, in one order on all trainers */
-    uint32_t rank;     /* from 0 */
-    uint32_t trainers; /* default 1 */
+    const char *servers; /* NAME or NAME@BROKER, with commas between; alike on all trainers */
+    uint32_t rank;       /* from 0 */
+    uint32_t trainers;   /* default 1 */
     /** Asked ten times a second during a wait. A nonzero answer ends the wait with -EINTR. */
     int (*is_interrupted)(void *context);
     void *context;
@@ -98,7 +97,8 @@ typedef struct ferry_params_tuning {
 typedef struct ferry_params_group_options {
     size_t size;
     const ferry_params_tuning *tuning; /* needed for SGD and AdamW */
-    uint64_t slice_bytes;              /* the most that travels as one message; default 4 MiB */
+    /** The most that travels as one message. Default: 4 MiB; 64 MiB if GPUs sum or average it. */
+    uint64_t slice_bytes;
     ferry_params_rule rule;
     /** 0 makes rounds synchronous. Otherwise each push is applied on its own, unless that would put
      * its trainer more than this many pushes ahead of the slowest; and a sum or an average is the

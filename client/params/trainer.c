@@ -16,6 +16,8 @@
 #include "client/core/error.h"
 #include "client/params/accelerator.h"
 
+#define GPU_SLICE_BYTES (UINT64_C(64) << 20)
+
 /* With the lock: have the courier leave the job, with ferry_last_error() unless `status` is 0. */
 static int end_job(ferry_params_trainer *trainer, int status)
 {
@@ -265,6 +267,16 @@ static int build_group(ferry_params_group *group)
     return 0;
 }
 
+/* On a GPU a slice costs launches and its bytes cost next to nothing. Parameters are cut alike on
+ * every kind of server, so that a checkpoint fits them all. */
+static bool wants_large_slices(const ferry_params_trainer *trainer, ferry_params_rule rule)
+{
+    for (uint32_t i = 0; i < trainer->identity.servers; i++)
+        if (!trainer->links[i].is_on_gpu)
+            return false;
+    return rule == FERRY_PARAMS_AVERAGE || rule == FERRY_PARAMS_SUM;
+}
+
 static int plan_group(ferry_params_group *group, const ferry_tensor *keys, size_t count,
                       const ferry_params_group_options *given)
 {
@@ -273,6 +285,8 @@ static int plan_group(ferry_params_group *group, const ferry_tensor *keys, size_
     void *declaration = NULL;
     size_t bytes;
     int rc = options_read(&options, sizeof(options), given);
+    if (!options.slice_bytes && wants_large_slices(group->trainer, options.rule))
+        options.slice_bytes = GPU_SLICE_BYTES;
     if (rc == 0)
         rc = plan_declare(keys, count, &options, &declaration, &bytes);
     if (rc == 0)
