@@ -55,7 +55,9 @@ def _private_socket(job: str) -> str:
     os.makedirs(folder, mode=0o700, exist_ok=True)
     status = os.lstat(folder)
     if status.st_uid != os.getuid() or status.st_mode & 0o022:
-        raise Error(f"{folder} is not this user's alone: remove it, or set FERRY_SOCKET", errno.EPERM)
+        raise Error(
+            f"{folder} is not this user's alone: remove it, or set FERRY_SOCKET", errno.EPERM
+        )
     return f"{folder}/params-{job}.sock"
 
 
@@ -68,7 +70,9 @@ def _default_pool() -> int:
 
 
 def _start_broker(held: contextlib.ExitStack, socket: str, pool: int | str, gpus: range) -> None:
-    sizes = {gpu: torch.cuda.get_device_properties(gpu).total_memory // 4 >> 30 << 30 for gpu in gpus}
+    sizes = {
+        gpu: torch.cuda.get_device_properties(gpu).total_memory // 4 >> 30 << 30 for gpu in gpus
+    }
     held.enter_context(local_broker(pool, sizes or None, settings={"broker.socket": socket}))
     del os.environ["FERRY_SOCKET"]  # The other ranks lack it, and all must decide alike next time.
 

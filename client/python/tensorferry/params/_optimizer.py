@@ -77,7 +77,9 @@ class ServerOptimizer(torch.optim.Optimizer):
             for index, group in (self._groups or {}).items():
                 group.tune(_rule_of(self._kind, self.param_groups[index]))
         results = {self._keys[parameter]: parameter for parameter in parameters}
-        gradients = {k: torch.zeros_like(p) if p.grad is None else p.grad for k, p in results.items()}
+        gradients = {
+            k: torch.zeros_like(p) if p.grad is None else p.grad for k, p in results.items()
+        }
         self.trainer.reduce(gradients, results)
         self._sent.update(results)
 
