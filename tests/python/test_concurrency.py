@@ -288,6 +288,32 @@ def test_cancelling_a_receive_loses_no_message(ends, channel):
     producer.join()
 
 
+GIVING_UP = {
+    "trying": lambda port, *value: (port.send if value else port.recv)(*value, 0),
+    "timing out": lambda port, *value: (port.send if value else port.recv)(*value, 0.02),
+    "cancelling": lambda port, *value: asyncio.run(
+        asyncio.wait_for((port.send_async if value else port.recv_async)(*value), 0.02)
+    ),
+}
+
+
+@pytest.mark.parametrize("how", GIVING_UP)
+def test_one_who_gives_up_leaves_messages_and_room_to_others(client, how):
+    sender, idle_sender = (client.sender("queue/q", max_messages=1) for _ in range(2))
+    receiver, idle_receiver, waiter = (client.receiver("queue/q") for _ in range(3))
+    payload, gave_up = np.zeros(1 << 20), (TimeoutError, asyncio.TimeoutError)
+    with pytest.raises(gave_up):
+        GIVING_UP[how](idle_receiver)
+    assert tensorferry.wait([waiter], 0.02) == []
+    client.stats()  # The broker has now heard of both.
+    sender.send(payload, 10)
+    with pytest.raises(gave_up):
+        GIVING_UP[how](idle_sender, payload)
+    receiver.recv(10)
+    sender.send(payload, 10)
+    receiver.recv(10)
+
+
 @pytest.mark.parametrize("bound", ["channel", "pool"])
 def test_sends_wait_for_room_in_order_without_blocking_the_loop(client, bound):
     sender = client.sender("queue/q", max_messages=1 if bound == "channel" else None)

@@ -133,6 +133,15 @@ def test_host_tensors_land_on_the_gpu(pair):
             assert torch.equal(message.torch(), sent.cuda())
 
 
+def test_a_host_copy_follows_the_stream_that_wrote_the_view(pair):
+    sender, receiver = pair()
+    sender.send(torch.zeros(1000, device="cuda").fill_(1), 30)
+    with receiver.recv(30) as message, torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(SLOW)
+        message.torch().fill_(2)
+        assert (message.numpy() == 2).all()
+
+
 def test_the_allocator_puts_a_model_in_the_pool(client, pair):
     sender, receiver = pair("mailbox")
     with pool_allocator(client):
@@ -188,7 +197,8 @@ def test_a_process_may_exit_with_a_send_in_flight_and_a_model_in_the_pool(gpu_br
             pooled = torch.zeros(1000, device="cuda")
         sender = client.sender("queue/exit")
         sender.send(pooled)
-        torch.cuda._sleep({SLOW})
+        pooled.fill_(1).add(1)  # Loading these kernels would wait for the sleep.
+        torch.cuda._sleep({20 * SLOW})
         sender.send({{"lent": pooled.fill_(1), "copied": pooled + 1}})
     """
     subprocess.run([sys.executable, "-c", source], check=True, timeout=120)

@@ -229,11 +229,26 @@ static PyObject *draft_from_operands(struct packing *packing, struct operands *o
     if (rc >= 0 && result) {
         Message *message = (Message *)result;
         message->lends = packing->lends;
-        hold_set_stream(message->hold, operands->stream, operands->stream_owner);
+        if (operands->on_gpu)
+            hold_set_stream(message->hold, operands->stream, operands->stream_owner);
         if (packing->lends && pin_lent(message, layout, operands->exports) < 0)
             Py_CLEAR(result);
     }
     PyMem_Free((void *)layout->tensors);
+    return result;
+}
+
+static PyObject *draft_from_entries(struct connection *connection, struct packing *packing,
+                                    PyObject *entries, ferry_layout *layout,
+                                    const struct attempt *attempt)
+{
+    packing->client = connection->client;
+    packing->may_lend &= connection->has_allocated;
+    PyObject *result = NULL;
+    struct operands operands;
+    if (!operands_open(&operands, entries, false) && !find_ties(operands.tensors, operands.count))
+        result = draft_from_operands(packing, &operands, layout, attempt);
+    operands_close(&operands);
     return result;
 }
 
@@ -243,7 +258,7 @@ PyObject *connection_pack(Connection *self, PyObject *args)
     struct packing packing = {0};
     struct attempt attempt;
     struct connection *connection;
-    PyObject *entries, *result = NULL;
+    PyObject *entries;
     if (!PyArg_ParseTuple(args, "Oy#iipLL", &entries, &layout.metadata, &layout.metadata_bytes,
                           &packing.device, &packing.float_dtype, &packing.may_lend,
                           &attempt.deadline, &attempt.patience))
@@ -253,14 +268,33 @@ PyObject *connection_pack(Connection *self, PyObject *args)
                            ferry_dtype_name(packing.float_dtype));
     if (!(connection = connection_enter(self)))
         return NULL;
-    packing.client = connection->client;
-    packing.may_lend &= connection->has_allocated;
-
-    struct operands operands;
-    if (!operands_open(&operands, entries, false) && !find_ties(operands.tensors, operands.count))
-        result = draft_from_operands(&packing, &operands, &layout, &attempt);
-    operands_close(&operands);
+    PyObject *result = draft_from_entries(connection, &packing, entries, &layout, &attempt);
     connection_leave(connection);
+    return result;
+}
+
+static PyObject *bare_entries(PyObject *value, ferry_layout *layout)
+{
+    PyObject *exporter = PyObject_GetItem(hooks.exporters, (PyObject *)Py_TYPE(value));
+    if (!exporter || exporter == Py_None)
+        return exporter;
+    Py_DECREF(exporter);
+    layout->metadata = PyBytes_AsString(hooks.bare_metadata);
+    layout->metadata_bytes = PyBytes_Size(hooks.bare_metadata);
+    return Py_BuildValue("[(OO)]", hooks.bare_name, value);
+}
+
+PyObject *draft_from_plain_value(struct connection *connection, PyObject *value)
+{
+    ferry_layout layout = {.size = sizeof layout};
+    PyObject *entries =
+        PyDict_CheckExact(value) ? native_flat_entries(NULL, value) : bare_entries(value, &layout);
+    if (!entries || entries == Py_None)
+        return entries;
+    struct packing packing = {.device = DEVICE_OF_SOURCE, .may_lend = true};
+    PyObject *result = draft_from_entries(connection, &packing, entries, &layout,
+                                          &(struct attempt){FERRY_FOREVER, 0});
+    Py_DECREF(entries);
     return result;
 }
 

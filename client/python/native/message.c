@@ -104,17 +104,21 @@ static PyObject *message_info(Message *self, PyObject *Py_UNUSED(args))
                          info.flags);
 }
 
+static PyObject *metadata_of(const struct hold *hold, unsigned part)
+{
+    size_t bytes = 0;
+    const char *data = ferry_metadata(hold->message, part, &bytes);
+    return PyBytes_FromStringAndSize(data, (Py_ssize_t)bytes);
+}
+
 static PyObject *message_metadata(Message *self, PyObject *args)
 {
     unsigned part;
     struct hold *hold;
     if (!PyArg_ParseTuple(args, "I", &part) || !(hold = message_enter(self)))
         return NULL;
-    size_t bytes = 0;
-    const char *data = ferry_metadata(hold->message, part, &bytes);
-    PyObject *metadata = PyBytes_FromStringAndSize(data, (Py_ssize_t)bytes);
+    PyObject *metadata = metadata_of(hold, part);
     hold_drop(hold);
-    self->is_read = true;
     return metadata;
 }
 
@@ -187,44 +191,54 @@ static PyObject *message_view(Message *self, PyObject *args)
     return view;
 }
 
-static int add_view(PyObject *views, PyObject *convert, const char *name, PyObject *view)
+static int add_view(PyObject *views, const char *name, PyObject *view)
 {
-    PyObject *converted = view ? PyObject_CallFunctionObjArgs(convert, view, NULL) : NULL;
-    PyObject *key = converted ? name_to_python(name) : NULL;
+    PyObject *key = view ? name_to_python(name) : NULL;
     int rc = key ? PyDict_Contains(views, key) : -1;
     if (!rc)
-        rc = PyDict_SetItem(views, key, converted);
+        rc = PyDict_SetItem(views, key, view);
     Py_XDECREF(key);
-    Py_XDECREF(converted);
     Py_XDECREF(view);
     return rc;
 }
 
-/* (convert, is_for_numpy) -> {name: convert(view or capsule)}; None unless that is all it takes */
-static PyObject *message_views(Message *self, PyObject *args)
+static PyObject *convert_capsule(PyObject *from_dlpack, PyObject *capsule)
 {
-    PyObject *convert;
-    int is_for_numpy;
+    PyObject *tensor = capsule ? PyObject_CallFunctionObjArgs(from_dlpack, capsule, NULL) : NULL;
+    Py_XDECREF(capsule);
+    return tensor;
+}
+
+/* (from_dlpack, or None for NumPy) -> ({name: view}, metadata), or no dict if views will not do */
+static PyObject *message_views(Message *self, PyObject *from_dlpack)
+{
+    bool is_for_numpy = from_dlpack == Py_None;
     struct hold *hold;
-    if (!PyArg_ParseTuple(args, "Op", &convert, &is_for_numpy) || !(hold = message_enter(self)))
+    if ((is_for_numpy && numpy_load() < 0) || !(hold = message_enter(self)))
         return NULL;
     size_t count;
     const ferry_tensor *tensors = ferry_tensors(hold->message, &count);
     ferry_message_info info = info_of(hold);
-    bool is_plain = info.parts == 1 && !(info.flags & FERRY_IS_PARTIAL);
+    bool is_plain =
+        info.parts == 1 && !(info.flags & FERRY_IS_PARTIAL) && (!is_for_numpy || numpy_array_type);
     for (size_t i = 0; is_plain && is_for_numpy && i < count; i++)
         is_plain = tensors[i].device == FERRY_HOST && dtype_is_in_numpy(tensors[i].dtype);
 
     PyObject *views = is_plain ? PyDict_New() : Py_NewRef(Py_None);
     for (size_t i = 0; is_plain && views && i < count; i++) {
         PyObject *view = is_for_numpy
-                             ? view_new(hold, &tensors[i], is_writable(self, &info, FERRY_HOST))
-                             : view_capsule(hold, &tensors[i]);
-        if (add_view(views, convert, tensors[i].name, view) < 0)
+                             ? numpy_array(hold, &tensors[i], is_writable(self, &info, FERRY_HOST))
+                             : convert_capsule(from_dlpack, view_capsule(hold, &tensors[i]));
+        if (add_view(views, tensors[i].name, view) < 0)
             Py_CLEAR(views);
     }
+    PyObject *metadata = views ? metadata_of(hold, 0) : NULL;
+    PyObject *result = metadata ? PyTuple_Pack(2, views, metadata) : NULL;
+    Py_XDECREF(metadata);
+    Py_XDECREF(views);
     hold_drop(hold);
-    return views;
+    self->is_read = true;
+    return result;
 }
 
 static PyObject *message_set_stream(Message *self, PyObject *args)
@@ -335,9 +349,10 @@ static int check_shape(const ferry_tensor *tensor, const ferry_tensor *into)
 static int read_requests(struct hold *hold, const ferry_read_request *requests,
                          const struct operands *targets, const struct attempt *attempt)
 {
+    /* Host memory has no stream, so it follows the one that may still be writing the message. */
+    void *stream = targets->on_gpu ? targets->stream : hold->stream;
     pthread_mutex_lock(&hold->in_use);
-    int rc = ferry_read(hold->message, requests, targets->count, targets->stream,
-                        attempt_until(attempt));
+    int rc = ferry_read(hold->message, requests, targets->count, stream, attempt_until(attempt));
     if (rc >= 0 && targets->must_wait)
         rc = ferry_synchronize(hold->message, FERRY_FOREVER);
     pthread_mutex_unlock(&hold->in_use);
@@ -399,7 +414,7 @@ static PyMethodDef methods[] = {
     {"synchronize", (PyCFunction)message_synchronize, METH_VARARGS, NULL},
     {"table", (PyCFunction)message_table, METH_NOARGS, NULL},
     {"view", (PyCFunction)message_view, METH_VARARGS, NULL},
-    {"views", (PyCFunction)message_views, METH_VARARGS, NULL},
+    {"views", (PyCFunction)message_views, METH_O, NULL},
     {0},
 };
 

@@ -92,8 +92,9 @@ static PyObject *native_error(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *native_configure(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    if (!PyArg_ParseTuple(args, "OOOOO", &hooks.make_error, &hooks.exporters, &hooks.dtypes,
-                          &hooks.devices, &hooks.choose_stream))
+    if (!PyArg_ParseTuple(args, "OOOOOUS", &hooks.make_error, &hooks.exporters, &hooks.dtypes,
+                          &hooks.devices, &hooks.choose_stream, &hooks.bare_name,
+                          &hooks.bare_metadata))
         return NULL;
     Py_INCREF(args); /* Never dropped: handles may be in use until the process ends. */
     Py_RETURN_NONE;
@@ -109,6 +110,11 @@ static PyObject *native_dtypes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(
         Py_XDECREF(code);
     }
     return codes;
+}
+
+static PyObject *native_load_numpy(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args))
+{
+    return numpy_load() < 0 ? NULL : Py_NewRef(Py_None);
 }
 
 static void count_fork(void)
@@ -129,6 +135,7 @@ static PyMethodDef functions[] = {
     {"dtypes", native_dtypes, METH_NOARGS, NULL},
     {"error", native_error, METH_VARARGS, NULL},
     {"flat_entries", native_flat_entries, METH_O, NULL},
+    {"load_numpy", native_load_numpy, METH_NOARGS, NULL},
     {"view", native_view, METH_VARARGS, NULL},
     {0},
 };

@@ -25,6 +25,7 @@ extern struct hooks {
     PyObject *dtypes;        /* whatever names a dtype -> its ferry_dtype */
     PyObject *devices;       /* whatever names a device -> its ferry_device */
     PyObject *choose_stream; /* [GPU tensors] -> (stream, its owner, whether to wait for it) */
+    PyObject *bare_name, *bare_metadata; /* of a tensor that is sent by itself */
 } hooks;
 
 extern struct types {
@@ -109,6 +110,7 @@ struct hold {
     void *allocation;
     void *stream;    /* the memory is in use until this stream gets here */
     PyObject *owner; /* of the stream, or of foreign memory; may be NULL */
+    bool has_stream; /* even if that is the default one */
 };
 
 /** A hold on nothing yet, or NULL with an exception. */
@@ -116,6 +118,9 @@ struct hold *hold_new(void);
 struct hold *hold_share(struct hold *hold);
 void hold_drop(struct hold *hold);
 void hold_set_stream(struct hold *hold, void *stream, PyObject *owner);
+
+/** Its `data`, but never NULL on the host, where consumers take that as a call to allocate. */
+void *view_data(const ferry_tensor *tensor);
 
 /** An object with DLPack and NumPy's array interface. */
 PyObject *view_new(struct hold *hold, const ferry_tensor *tensor, bool writable);
@@ -129,6 +134,15 @@ ferry_dtype dtype_from_dlpack(unsigned code, unsigned bits);
 bool dtype_is_in_numpy(ferry_dtype dtype);
 
 PyObject *native_view(PyObject *module, PyObject *args);
+
+/* ---- numpy.c ------------------------------------------------------------------------------- */
+
+/* NULL until numpy_load(), and afterwards too if this is not a NumPy that it knows. */
+extern PyTypeObject *numpy_array_type;
+
+/** Import NumPy; -1 with an exception if there is none. */
+int numpy_load(void);
+PyObject *numpy_array(struct hold *hold, const ferry_tensor *tensor, bool writable);
 
 /* ---- operands.c ---------------------------------------------------------------------------- */
 
@@ -171,7 +185,7 @@ typedef struct {
     ferry_receiver *receiver;
     struct list watches; /* that are not ready yet */
     int fd;              /* a duplicate of the one that ferry_arm() names, or -1 */
-    atomic_bool is_contended;
+    atomic_bool is_contended, has_gpu_sends;
     unsigned fork_count;
     /* Under the GIL. */
     struct connection *connection; /* NULL once closed */
@@ -196,6 +210,7 @@ int watches_arm(Port *port);
 
 PyObject *connection_open(Connection *self, PyObject *args);
 PyObject *port_watch(Port *self, PyObject *args);
+PyObject *port_disarm(Port *self, PyObject *args);
 PyObject *draft_reclaim(PyObject *self, PyObject *args);
 
 /* ---- message.c and draft.c ----------------------------------------------------------------- */
@@ -225,4 +240,8 @@ const ferry_tensor *message_match(ferry_message *message, const ferry_tensor *op
 
 PyObject *connection_draft(Connection *self, PyObject *args);
 PyObject *connection_pack(Connection *self, PyObject *args);
+
+/** Pack a tensor or a flat dict of them, if there is room now. None for any other value. */
+PyObject *draft_from_plain_value(struct connection *connection, PyObject *value);
+
 PyObject *draft_fill(Message *self, PyObject *args);

@@ -191,8 +191,27 @@ static void name_the_culprit(const char *name)
     Py_XDECREF(traceback);
 }
 
+/* NULL with no exception for an array whose dtype takes its exporter. */
+static PyObject *export_plain_array(PyObject *leaf)
+{
+    static PyObject *attribute;
+    if (!attribute && !(attribute = PyUnicode_InternFromString("__array_struct__")))
+        return NULL;
+    PyObject *export = PyObject_GetAttr(leaf, attribute);
+    const struct array_interface *array = export ? PyCapsule_GetPointer(export, NULL) : NULL;
+    if (!array || !(array->flags & ARRAY_NATIVE) ||
+        !dtype_from_numpy(array->kind, array->item_bytes))
+        Py_CLEAR(export);
+    return export;
+}
+
 static PyObject *export_leaf(PyObject *leaf, const char *name, bool writing)
 {
+    if (Py_TYPE(leaf) == numpy_array_type) {
+        PyObject *export = export_plain_array(leaf);
+        if (export || PyErr_Occurred())
+            return export;
+    }
     PyObject *exporter = PyObject_GetItem(hooks.exporters, (PyObject *)Py_TYPE(leaf));
     if (!exporter)
         return NULL;

@@ -8,6 +8,7 @@
 #include <unistd.h>
 
 #define CLOSED 1 /* no errno: the handle went before the call got the lock */
+#define LINGER_SECONDS 30.0
 
 int port_check(Port *port)
 {
@@ -86,10 +87,13 @@ PyObject *connection_open(Connection *self, PyObject *args)
     return result;
 }
 
+/* A message that its GPU is still writing would die with the process, which may be about to end. */
 static void port_shut(Port *port, struct connection *connection)
 {
     if (port->fork_count == fork_count) {
         port_lock(port);
+        if (port->sender && port->has_gpu_sends)
+            ferry_flush(port->sender, ferry_deadline(LINGER_SECONDS));
         ferry_sender_close(port->sender);
         ferry_receiver_close(port->receiver);
         port->sender = NULL;
@@ -117,7 +121,9 @@ static PyObject *port_close(Port *self, PyObject *has_failed)
 
 static void port_dealloc(Port *self)
 {
-    if (self->connection)
+    if (self->connection && self->has_gpu_sends)
+        WITHOUT_GIL(port_shut(self, self->connection));
+    else if (self->connection)
         port_shut(self, self->connection);
     if (self->fd >= 0)
         close(self->fd);
@@ -157,18 +163,13 @@ static PyObject *ticket_wrap(ferry_ticket *ticket, Port *port)
 
 /* FERRY_SEND_GIFT means that the draft is released if it is sent. The library hears of it only if
  * that leaves the receiver alone with the memory, with no view and no lender on this side. */
-static PyObject *port_post(Port *self, PyObject *args)
+static PyObject *post(Port *self, Message *draft, ferry_send_options options, bool wants_ticket,
+                      struct attempt attempt)
 {
-    ferry_send_options options = {.size = sizeof options};
-    Message *draft;
-    int wants_ticket, rc;
-    struct attempt attempt;
     struct hold *hold;
-    if (!PyArg_ParseTuple(args, "O!(IKII)pLL", types.message, &draft, &options.flags,
-                          &options.version, &options.part, &options.parts, &wants_ticket,
-                          &attempt.deadline, &attempt.patience) ||
-        port_check(self) || !(hold = message_enter(draft)))
+    if (port_check(self) || !(hold = message_enter(draft)))
         return NULL;
+    int rc;
     bool gives = options.flags & FERRY_SEND_GIFT;
     if (gives) {
         draft->hold = NULL;
@@ -178,6 +179,8 @@ static PyObject *port_post(Port *self, PyObject *args)
     }
     ferry_ticket *ticket = NULL;
     void *stream = hold->stream;
+    if (hold->has_stream)
+        self->has_gpu_sends = true;
     PORT_CALL(self, &attempt, self->sender,
               ferry_post(self->sender, hold->message, &options, stream, until,
                          wants_ticket ? &ticket : NULL));
@@ -190,6 +193,40 @@ static PyObject *port_post(Port *self, PyObject *args)
     else
         hold_drop(hold);
     return result;
+}
+
+static PyObject *port_post(Port *self, PyObject *args)
+{
+    ferry_send_options options = {.size = sizeof options};
+    Message *draft;
+    int wants_ticket;
+    struct attempt attempt;
+    if (!PyArg_ParseTuple(args, "O!(IKII)pLL", types.message, &draft, &options.flags,
+                          &options.version, &options.part, &options.parts, &wants_ticket,
+                          &attempt.deadline, &attempt.patience))
+        return NULL;
+    return post(self, draft, options, wants_ticket, attempt);
+}
+
+/* The usual send in one call, for when nothing has to wait: give away a draft, a tensor or a flat
+ * dict of them. Returns True; or else None, or the draft that it made, to go the long way. */
+static PyObject *port_offer(Port *self, PyObject *value)
+{
+    const ferry_send_options gift = {.size = sizeof gift, .flags = FERRY_SEND_GIFT};
+    const struct attempt once = {FERRY_FOREVER, 0};
+    if (Py_TYPE(value) == types.message)
+        return post(self, (Message *)value, gift, false, once);
+    struct connection *connection = self->connection;
+    if (!connection)
+        Py_RETURN_NONE;
+    connection->references++;
+    PyObject *draft = draft_from_plain_value(connection, value);
+    connection_leave(connection);
+    if (!draft || draft == Py_None || ((Message *)draft)->pinned)
+        return draft;
+    PyObject *result = post(self, (Message *)draft, gift, false, once);
+    Py_DECREF(result == Py_None ? result : draft);
+    return result == Py_None ? draft : result;
 }
 
 /* A reply needs no room in a channel, so it never waits. */
@@ -281,8 +318,10 @@ static PyObject *port_arm(Port *self, PyObject *Py_UNUSED(args))
 static PyMethodDef port_methods[] = {
     {"arm", (PyCFunction)port_arm, METH_NOARGS, NULL},
     {"close", (PyCFunction)port_close, METH_O, NULL},
+    {"disarm", (PyCFunction)port_disarm, METH_NOARGS, NULL},
     {"flush", (PyCFunction)port_flush, METH_VARARGS, NULL},
     {"is_closed", (PyCFunction)port_is_closed, METH_NOARGS, NULL},
+    {"offer", (PyCFunction)port_offer, METH_O, NULL},
     {"post", (PyCFunction)port_post, METH_VARARGS, NULL},
     {"recv", (PyCFunction)port_recv, METH_VARARGS, NULL},
     {"reply", (PyCFunction)port_reply, METH_VARARGS, NULL},

@@ -96,12 +96,12 @@ void hold_set_stream(struct hold *hold, void *stream, PyObject *owner)
 {
     PyObject *former = hold->owner;
     hold->stream = stream;
+    hold->has_stream = true;
     hold->owner = owner == Py_None ? NULL : Py_XNewRef(owner);
     Py_XDECREF(former);
 }
 
-/* Consumers take a null pointer to mean that they should allocate, or own nothing. */
-static void *data_of(const ferry_tensor *tensor)
+void *view_data(const ferry_tensor *tensor)
 {
     static _Alignas(FERRY_ALIGNMENT) char nothing[1];
     return tensor->data || tensor->device != FERRY_HOST ? tensor->data : nothing;
@@ -146,7 +146,7 @@ static PyObject *capsule_new(struct hold *hold, const ferry_tensor *tensor, bool
     if (!exported)
         return PyErr_NoMemory();
     struct dl_tensor described = {
-        .data = data_of(tensor),
+        .data = view_data(tensor),
         .device_type = tensor->device == FERRY_HOST ? DL_CPU : DL_CUDA,
         .device_id = tensor->device == FERRY_HOST ? 0 : tensor->device - FERRY_CUDA(0),
         .ndim = ndim,
@@ -239,8 +239,7 @@ static void view_dealloc(View *self)
     object_free(self);
 }
 
-/* A dtype that NumPy lacks is shown as unsigned integers of its size; a packed one, as its bytes.
- */
+/* A dtype that NumPy lacks is shown as unsigned integers of its size; a packed one, as bytes. */
 static PyObject *view_array_struct(View *self, void *Py_UNUSED(closure))
 {
     const ferry_tensor *tensor = &self->tensor;
@@ -255,7 +254,7 @@ static PyObject *view_array_struct(View *self, void *Py_UNUSED(closure))
         .flags = ARRAY_CONTIGUOUS | ARRAY_ALIGNED | ARRAY_NATIVE |
                  (self->is_writable ? ARRAY_WRITABLE : 0),
         .shape = bits < 8 ? (intptr_t *)&self->tensor.bytes : self->shape,
-        .data = data_of(tensor),
+        .data = view_data(tensor),
     };
     return PyCapsule_New(&self->interface, NULL, NULL);
 }

@@ -106,6 +106,23 @@ PyObject *port_watch(Port *self, PyObject *args)
     return &watch->base;
 }
 
+/* After a wait that was given up, lest a message or room be set aside for a port that is idle. */
+PyObject *port_disarm(Port *self, PyObject *Py_UNUSED(args))
+{
+    if (self->fork_count != fork_count)
+        Py_RETURN_NONE;
+    port_lock(self);
+    ferry_wait_item item = {.handle = self->sender ? (void *)self->sender : self->receiver,
+                            .kind = self->sender ? FERRY_WAIT_SEND : FERRY_WAIT_RECV};
+    bool is_wanted = false;
+    list_each (node, &self->watches)
+        is_wanted |= owner_of(node, Watch, waiting)->kind == item.kind;
+    if (item.handle && !is_wanted)
+        ferry_disarm(&item, 1);
+    port_unlock(self);
+    Py_RETURN_NONE;
+}
+
 static void watch_leave(Watch *self)
 {
     if (self->port->fork_count != fork_count)

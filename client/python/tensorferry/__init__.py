@@ -10,13 +10,23 @@ TimeoutError, and any other failure of the transport raises `Error`. Importing t
 NumPy nor torch; what needs torch is in `tensorferry.torch`.
 """
 
-from . import _native
+from . import _errors, _native, _structure, _tensors
 from ._broker import LocalBroker, local_broker
 from ._channels import Receiver, Sender, Ticket, wait
 from ._client import Client, connect
 from ._errors import EndOfQueue, Error, InvalidArgument
 from ._messages import Draft, Message
 from ._tensors import Shard, TensorInfo
+
+_native.configure(
+    _errors.make_error,
+    _tensors.EXPORTERS,
+    _tensors.DTYPES,
+    _tensors.DEVICES,
+    _tensors.choose_stream,
+    _structure.BARE_NAME,
+    _structure.BARE,
+)
 
 __version__: str = _native.VERSION
 

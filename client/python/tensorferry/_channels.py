@@ -20,6 +20,7 @@ W = TypeVar("W", bound="Receiver | Sender | Ticket | Draft")
 
 _Options = tuple[int, int, int, int]
 """The flags, version, part and parts of ferry_send_options."""
+_PLAIN: _Options = (0, 0, 0, 0)
 _REQUEST: _Options = (_native.SEND_REQUEST, 0, 0, 0)
 
 
@@ -48,7 +49,10 @@ class _Port:
         return self._port.is_closed()
 
     def close(self) -> None:
-        """What was sent is still delivered, and what was received stays readable."""
+        """What was sent is still delivered, and what was received stays readable.
+
+        A sender first waits for a GPU that is still writing its messages.
+        """
         self._port.close(False)
 
     def __enter__(self: P) -> P:
@@ -85,8 +89,17 @@ class Sender(_Port):
         stream's order). Pool tensors are lent instead; see `lend`. On a topic, `version` numbers
         it, and it appears once all its `parts` have been sent.
         """
-        options = _options(version, part, parts)
-        self._post(value, metadata, options, False, False, _native.deadline(timeout))
+        deadline = _native.deadline(timeout)
+        if metadata is None and version is None and not part and parts == 1:
+            is_plain_draft = type(value) is Draft and not (value._lenders or value._follows_torch)
+            packed = self._port.offer(value._native if is_plain_draft else value)
+            if packed is True:
+                return
+            if packed:
+                with self.client._wrap(packed) as draft:
+                    self._post(draft, None, _PLAIN, False, False, deadline)
+                return
+        self._post(value, metadata, _options(version, part, parts), False, False, deadline)
 
     def lend(
         self,
@@ -234,6 +247,7 @@ class Sender(_Port):
                 self._event(), port.post, deadline, native, options, wants_ticket
             )
         except BaseException:
+            port.disarm()
             # Or the traceback would keep the pool's memory from the caller's next try.
             if draft is not value:
                 draft.release()
@@ -266,6 +280,9 @@ class Sender(_Port):
             if not gives:
                 draft._departed(port, keep)
             return result
+        except BaseException:
+            port.disarm()
+            raise
         finally:
             turn.release()
             if draft is not value:
@@ -335,8 +352,12 @@ class Receiver(_Port):
         """The next message. Raises `EndOfQueue` once there will be no more."""
         deadline = _native.deadline(timeout)
         port = self._port
-        native = port.recv(deadline, self._patience) or block(self._event(), port.recv, deadline)
-        return Message(native, self)
+        try:
+            native = port.recv(deadline, self._patience)
+            return Message(native or block(self._event(), port.recv, deadline), self)
+        except BaseException:
+            port.disarm()
+            raise
 
     async def recv_async(self, timeout: float | None = None) -> Message:
         """If this is cancelled, the next call gets the message that it would have got."""
@@ -344,7 +365,11 @@ class Receiver(_Port):
 
         deadline = _native.deadline(timeout)
         await asyncio.sleep(0)  # Or a busy channel would starve every other task.
-        return Message(await block_async(self._event(), self._port.recv, deadline), self)
+        try:
+            return Message(await block_async(self._event(), self._port.recv, deadline), self)
+        except BaseException:
+            self._port.disarm()
+            raise
 
     def messages(self, timeout: float | None = None, *, acknowledge: bool = True) -> Messages:
         """Iterate with a timeout for each message, or leave settling them to the caller."""
@@ -411,8 +436,14 @@ def wait(things: Iterable[W], timeout: float | None = None) -> list[W]:
         raise InvalidArgument(
             "to be waited for, a draft must be on loan through exactly one sender"
         )
-    while events:
-        ready = _waiting.sleep(events, deadline)
-        if any(ready) or time.monotonic_ns() >= deadline:
-            return [thing for thing, is_ready in zip(candidates, ready, strict=True) if is_ready]
-    return []
+    ready = [False] * len(events)
+    try:
+        while events:
+            ready = _waiting.sleep(events, deadline)
+            if any(ready) or time.monotonic_ns() >= deadline:
+                break
+    finally:
+        for thing, is_ready in zip(candidates, ready, strict=True):
+            if isinstance(thing, _Port) and not is_ready:
+                thing._port.disarm()
+    return [thing for thing, is_ready in zip(candidates, ready, strict=True) if is_ready]

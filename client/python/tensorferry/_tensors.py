@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from . import _native
-from ._errors import InvalidArgument, make_error
+from ._errors import InvalidArgument
 
 HOST = 0
 Exporter = Callable[[Any, bool], object]
@@ -176,6 +176,7 @@ def _find_exporter(kind: type) -> Exporter | None:
     if is_subclass(kind, "torch", "Tensor"):
         return _torch_exporter(kind)
     if is_subclass(kind, "numpy", "ndarray"):
+        _native.load_numpy()
         return _refuse_masked if is_subclass(kind, "numpy.ma", "MaskedArray") else _export_array
     if kind is memoryview:
         return _export_buffer
@@ -240,7 +241,7 @@ def _current_stream(tensor: Any) -> Any:
     return None
 
 
-def _choose_stream(tensors: list[Any]) -> tuple[int, object, bool]:
+def choose_stream(tensors: list[Any]) -> tuple[int, object, bool]:
     """The stream for copying these GPU tensors, its owner, and whether to wait for the copy.
 
     torch and CuPy reuse memory in stream order, so on their current stream nobody need wait. Other
@@ -259,6 +260,3 @@ def _choose_stream(tensors: list[Any]) -> tuple[int, object, bool]:
         if stream is not None:
             stream.synchronize()
     return 0, None, True
-
-
-_native.configure(make_error, EXPORTERS, DTYPES, DEVICES, _choose_stream)

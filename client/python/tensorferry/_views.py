@@ -64,14 +64,15 @@ class Views:
         private mapping that copies pages as they are written. Tensors on a GPU, on another host or
         in shards come as copies.
         """
-        import numpy
-
         native = self._native
         if writable:
             retry(native.make_writable, _native.deadline(timeout), _native.WRITABLE_HOST)
-        views = native.views(numpy.asarray, True)
+        views, metadata = native.views(None)
         if views is not None:
-            return self._rebuild_one_part(views)
+            return self._rebuild_one_part(views, metadata) if metadata else views
+
+        import numpy
+
         return self._gather(
             lambda view, dtype: numpy.asarray(view).view(numpy_dtype(dtype)),
             lambda shape, dtype, _: numpy.empty(shape, numpy_dtype(dtype)),
@@ -100,9 +101,9 @@ class Views:
             which = which if readonly else _BOTH
         if native.make_writable(which, deadline, SLICE_NS) is None:
             retry(native.make_writable, deadline, which)
-        views = native.views(from_dlpack, False) if device is None else None
+        views, metadata = native.views(from_dlpack) if device is None else (None, b"")
         if views is not None:
-            return self._rebuild_one_part(views)
+            return self._rebuild_one_part(views, metadata) if metadata else views
         return self._gather(
             lambda view, _: from_dlpack(view.__dlpack__()),
             _empty_torch,
@@ -125,8 +126,8 @@ class Views:
         """
         native = self._native
         deadline = _native.deadline(timeout)
-        if stream is not None:
-            native.set_stream(stream_address(stream), stream)
+        if stream is not None or native.gpu() != HOST:
+            native.set_stream(0 if stream is None else stream_address(stream), stream)
         retry(native.make_writable, deadline, _native.WRITABLE_HOST if readonly else _BOTH)
         retry(native.synchronize, deadline)
         return self._gather(lambda view, _: from_dlpack(view), _cannot_copy, None, deadline)
@@ -162,12 +163,11 @@ class Views:
     def _distinct_metadata(self) -> list[bytes]:
         return list(dict.fromkeys(map(self._native.metadata, range(self._native.info()[2]))))
 
-    def _rebuild_one_part(self, views: dict[str, Any]) -> Any:
-        metadata = self._native.metadata(0)
-        if not metadata:
-            return views
+    def _rebuild_one_part(self, views: dict[str, Any], metadata: bytes) -> Any:
         if metadata == _structure.BARE and _structure.BARE_NAME in views:
             return views[_structure.BARE_NAME]
+        if metadata == _structure.NOTHING:
+            return None
         if metadata == _structure.ORDERED:
             return OrderedDict(views)
         return self._rebuild([metadata], views, _FOREVER)
