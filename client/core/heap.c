@@ -219,6 +219,7 @@ static int allocate(ferry_client *client, unsigned pool, uint64_t bytes, bool ma
 {
     struct heap *heap = &client->heap;
     bool has_timed_out = false;
+    int64_t grace = 0; /* one for all its requests */
     bytes = align_up(bytes ? bytes : 1, FERRY_ALIGNMENT);
     may_cut &= bytes <= largest_extent(client, pool) / PIECES_PER_EXTENT;
     for (;;) {
@@ -238,7 +239,8 @@ static int allocate(ferry_client *client, unsigned pool, uint64_t bytes, bool ma
 
         /* What we wait for may be our own extents, which only we can see coming free. */
         int64_t now = clock_now();
-        if (has_timed_out && now >= deadline && !has_trimmed)
+        grace = grace ? grace : now + FERRY_GRACE_NS;
+        if (has_timed_out && now >= deadline && (!has_trimmed || now >= grace))
             return -ETIMEDOUT;
         int64_t until = has_extents && deadline - now > RECHECK_NS ? now + RECHECK_NS : deadline;
         int code = ask_broker(client, pool, bytes, extent_bytes, until, piece);

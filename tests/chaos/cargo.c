@@ -8,6 +8,17 @@
 #include <string.h>
 
 #define TENSORS_MAX 3
+#define PADDING_WORDS 6200 /* which make a skeleton too long to travel with its descriptor */
+
+bool session_open(struct session *session, struct worker *worker, double patience)
+{
+    *session = (struct session){.worker = worker, .ledger = worker->ledger};
+    ferry_options options = {.size = sizeof options,
+                             .socket = worker->ledger->sockets[worker->broker],
+                             .name = role_name(worker->role),
+                             .spin_ns = worker->ledger->spin_ns};
+    return ferry_connect(&options, ferry_deadline(patience), &session->client) == 0;
+}
 
 void call_begins(struct session *session)
 {
@@ -38,6 +49,21 @@ int call_ended(struct session *session, const char *call, int status)
     case ENOLINK:
         ledger->losses_reported++;
         return status;
+    case ENODATA:
+    case EIDRM:
+    case EMSGSIZE:
+        session->farewell = -status;
+        if (status == -EIDRM && !has_habit(session, HABIT_PURGES))
+            break;
+        return status;
+    case ENOENT:
+        if (session->worker->role != ROLE_JANITOR)
+            break;
+        return status;
+    case EIO:
+        if (!ledger->stream)
+            break;
+        return status;
     case 0:
     case ETIMEDOUT:
     case EPIPE:
@@ -47,8 +73,9 @@ int call_ended(struct session *session, const char *call, int status)
     case ESTALE:
         return status;
     default:
-        violation("%s failed with %s: %s", call, strerrorname_np(-status), ferry_last_error());
+        break;
     }
+    violation("%s failed with %s: %s", call, strerrorname_np(-status), ferry_last_error());
 }
 
 static uint64_t word_of(uint64_t seed, size_t index)
@@ -120,12 +147,18 @@ ferry_message *cargo_draft(struct session *session, uint64_t stream, uint64_t nu
         tensors[0].flags = FERRY_TENSOR_LEND;
     }
 
-    ferry_layout layout = {sizeof layout, tensors, count, &label, sizeof label};
+    size_t padding =
+        has_habit(session, HABIT_LONG_METADATA) && !pick(session, 8) ? PADDING_WORDS : 0;
+    struct label *metadata = malloc(sizeof label + padding * 8);
+    *metadata = label;
+    fill_words((uint64_t *)(metadata + 1), padding, label.seed);
+    ferry_layout layout = {sizeof layout, tensors, count, metadata, sizeof label + padding * 8};
     ferry_message *draft = NULL;
     if (timed(session, ferry_draft(session->client, &layout, session->deadline, &draft)) == 0)
         fill_draft(session, draft, label.seed);
     else
         draft = NULL;
+    free(metadata);
     if (lent)
         timed(session, ferry_free(session->client, lent, NULL));
     return draft;
@@ -141,9 +174,11 @@ struct label cargo_label(const ferry_message *message, uint32_t part)
     struct label label;
     size_t bytes;
     const void *metadata = ferry_metadata(message, part, &bytes);
-    if (bytes != sizeof label)
+    if (bytes != sizeof label && bytes != sizeof label + PADDING_WORDS * sizeof(uint64_t))
         violation("a label of %zu bytes", bytes);
     memcpy(&label, metadata, sizeof label);
+    check_words((const uint64_t *)metadata + sizeof label / 8, (bytes - sizeof label) / 8,
+                label.seed);
     return label;
 }
 
@@ -190,6 +225,31 @@ bool cargo_check(struct session *session, ferry_message *message)
     return true;
 }
 
+ferry_message *cargo_take(struct session *session, ferry_receiver *receiver)
+{
+    ferry_wait_item item = {.handle = receiver, .kind = FERRY_WAIT_RECV};
+    if (pick(session, 4) == 0)
+        timed(session, ferry_wait(&item, 1, session->deadline));
+    ferry_message *message;
+    if (timed(session, ferry_recv(receiver, session->deadline, &message)) < 0) {
+        cargo_release_held(session);
+        return NULL;
+    }
+    if (cargo_check(session, message))
+        return message;
+    ferry_release(message, NULL);
+    return NULL;
+}
+
+int cargo_do_job(struct session *session, ferry_message *message)
+{
+    uint64_t number = cargo_label(message, 0).number;
+    if (number >= session->ledger->job_count)
+        violation("there is no job %" PRIu64, number);
+    session->ledger->jobs[number].is_done = true;
+    return timed(session, ferry_settle(message, FERRY_ACKNOWLEDGE));
+}
+
 static void release_held(struct session *session, size_t index)
 {
     if (!session->held[index])
@@ -207,7 +267,7 @@ void cargo_finish(struct session *session, ferry_message *message)
     if (pick(session, 2))
         release_held(session, index);
     if (session->held[index] || (info.flags & FERRY_IS_PARTIAL) || pick(session, 2))
-        ferry_release(message, NULL);
+        ferry_release(message, some_stream(session));
     else
         session->held[index] = message;
 }

@@ -15,6 +15,7 @@ struct session {
     struct ledger *ledger;
     ferry_client *client;
     bool is_lost;
+    int farewell;           /* ENODATA, EIDRM or EMSGSIZE, after which the port is of no more use */
     ferry_message *held[3]; /* views that are kept for a while, and checked again */
     /* The call in progress. */
     int64_t deadline, latest_return;
@@ -22,6 +23,20 @@ struct session {
 };
 
 #define pick(session, bound) random_below(&(session)->worker->random, bound)
+
+/** False if the worker's broker does not answer. */
+bool session_open(struct session *session, struct worker *worker, double patience);
+
+static inline bool has_habit(const struct session *session, enum habit habit)
+{
+    return session->ledger->habits & habit;
+}
+
+/** The stream for one send or release. */
+static inline void *some_stream(struct session *session)
+{
+    return session->ledger->stream && pick(session, 2) ? session->ledger->stream : NULL;
+}
 
 /** Make a call that takes `session->deadline`. Checks that it returns in time, and that it fails
  * only in ways that deaths and full channels explain. */
@@ -39,6 +54,12 @@ struct label cargo_label(const ferry_message *message, uint32_t part);
 
 /** Check every byte. False if a lazy message could not be read. */
 bool cargo_check(struct session *session, ferry_message *message);
+
+/** The next message, checked; or NULL. */
+ferry_message *cargo_take(struct session *session, ferry_receiver *receiver);
+
+/** Mark the job of a checked message as done, and acknowledge it. */
+int cargo_do_job(struct session *session, ferry_message *message);
 
 /** Release a checked message, now or after holding it for a while. */
 void cargo_finish(struct session *session, ferry_message *message);

@@ -118,6 +118,7 @@ static void kill_one_broker(struct chaos *chaos, unsigned index)
 static void wreak_havoc(struct chaos *chaos, unsigned client_kills, bool kills_broker)
 {
     unsigned first_home = (unsigned)random_below(&chaos->random, BROKERS);
+    chaos->ledger.habits = habits_at_random(&chaos->random);
     for (unsigned i = 0; i < WORKERS; i++)
         hire(chaos, i, first_home);
     /* A third are never killed, so that a call that hangs is not hidden by its caller's death. */

@@ -1,4 +1,4 @@
-/* tests/chaos/workload.c: the roles, and the audit of their ledger.
+/* tests/chaos/workload.c: the roles.
  *
  * Each role opens one port, uses it for a while and leaves, so that opening and closing meet every
  * fault too. Every broker is home to one channel of each kind. */
@@ -15,27 +15,16 @@
 
 const char *role_name(enum role role)
 {
-    static const char *const names[] = {"producer", "consumer",  "requester",
-                                        "server",   "publisher", "subscriber"};
+    static const char *const names[] = {"producer",  "consumer",   "requester", "server",
+                                        "publisher", "subscriber", "janitor"};
     return names[role];
-}
-
-void ledger_note_break(struct ledger *ledger, unsigned one, unsigned other)
-{
-    ledger->mishaps[one][other]++;
-    ledger->mishaps[other][one]++;
-}
-
-void ledger_note_death(struct ledger *ledger, unsigned broker)
-{
-    for (unsigned other = 0; other < ledger->broker_count; other++)
-        ledger_note_break(ledger, broker, other);
 }
 
 /* A port's life is over when its broker has died, and otherwise now and then. */
 static bool carries_on(struct session *session)
 {
-    return !session->is_lost && !session->ledger->is_over && pick(session, 60);
+    return !session->is_lost && !session->farewell && !session->ledger->is_over &&
+           pick(session, 60);
 }
 
 static void succeed(struct session *session)
@@ -43,11 +32,30 @@ static void succeed(struct session *session)
     session->ledger->successes[session->worker->role]++;
 }
 
+static ferry_channel_options with_bounds(struct session *session, ferry_channel_options options)
+{
+    options.size = sizeof options;
+    if (has_habit(session, HABIT_BOUNDS_BYTES))
+        options.max_bytes = session->ledger->tensor_bytes_max << pick(session, 4);
+    options.max_deliveries =
+        has_habit(session, HABIT_SETS_ASIDE) ? 1 + (uint32_t)pick(session, 3) : 1000000;
+    return options;
+}
+
+/* Now and then a port is closed with business unfinished. */
+static void perhaps_close(struct session *session, ferry_receiver **receiver)
+{
+    if (pick(session, 40) == 0) {
+        ferry_receiver_close(*receiver);
+        *receiver = NULL;
+    }
+}
+
 static ferry_sender *open_sender(struct session *session, const char *channel,
                                  ferry_channel_options options)
 {
     ferry_sender *sender;
-    options.size = sizeof options;
+    options = with_bounds(session, options);
     int status = timed(
         session, ferry_sender_open(session->client, channel, &options, session->deadline, &sender));
     return status == 0 ? sender : NULL;
@@ -57,29 +65,12 @@ static ferry_receiver *open_receiver(struct session *session, const char *channe
                                      ferry_channel_options options)
 {
     ferry_receiver *receiver;
-    options.size = sizeof options;
+    options = with_bounds(session, options);
     options.prefetch = pick(session, 2) ? 0 : (uint32_t)pick(session, 5);
     options.flags |= pick(session, 5) ? 0 : FERRY_LAZY;
     int status = timed(session, ferry_receiver_open(session->client, channel, &options,
                                                     session->deadline, &receiver));
     return status == 0 ? receiver : NULL;
-}
-
-/* The next message, checked; or NULL. */
-static ferry_message *take(struct session *session, ferry_receiver *receiver)
-{
-    ferry_wait_item item = {.handle = receiver, .kind = FERRY_WAIT_RECV};
-    if (pick(session, 4) == 0)
-        timed(session, ferry_wait(&item, 1, session->deadline));
-    ferry_message *message;
-    if (timed(session, ferry_recv(receiver, session->deadline, &message)) < 0) {
-        cargo_release_held(session);
-        return NULL;
-    }
-    if (cargo_check(session, message))
-        return message;
-    ferry_release(message, NULL);
-    return NULL;
 }
 
 /* Send a draft as a gift, as a loan that is overwritten as soon as it is back, or as neither, and
@@ -90,12 +81,16 @@ static int dispatch(struct session *session, ferry_sender *sender, ferry_message
     enum { GIFT, LOAN } manner = pick(session, 4);
     options.size = sizeof options;
     options.flags |= manner == GIFT ? FERRY_SEND_GIFT : 0;
+    void *stream = some_stream(session);
     int status =
-        timed(session, ferry_post(sender, draft, &options, NULL, session->deadline, ticket));
+        timed(session, ferry_post(sender, draft, &options, stream, session->deadline, ticket));
     if (status == 0 && sent)
         *sent = true;
     if (status == 0 && manner == GIFT)
         return 0;
+    /* Only a job may be done twice. */
+    if (status == 0 && session->worker->role == ROLE_PRODUCER && pick(session, 8) == 0)
+        timed(session, ferry_send(sender, draft, stream, session->deadline));
     if (status < 0 ||
         (manner == LOAN && timed(session, ferry_reclaim(draft, session->deadline)) == 0))
         cargo_overwrite(session, draft);
@@ -107,8 +102,7 @@ static int dispatch(struct session *session, ferry_sender *sender, ferry_message
 
 static ferry_channel_options queue_options(struct session *session)
 {
-    return (ferry_channel_options){.max_messages = 2u << pick(session, 5),
-                                   .max_deliveries = 1000000};
+    return (ferry_channel_options){.max_messages = 2u << pick(session, 5)};
 }
 
 static void produce(struct session *session, const char *channel, uint32_t mishaps)
@@ -127,7 +121,7 @@ static void produce(struct session *session, const char *channel, uint32_t misha
         if (!draft)
             continue;
         /* A send that still waits for the GPU dies with its process. */
-        _Atomic bool *sent = ledger->device == FERRY_HOST ? &job->is_sent : NULL;
+        _Atomic bool *sent = ledger->device == FERRY_HOST && !ledger->stream ? &job->is_sent : NULL;
         ferry_ticket *ticket = NULL;
         if (dispatch(session, sender, draft, (ferry_send_options){0},
                      pick(session, 8) ? NULL : &ticket, sent) < 0) {
@@ -143,38 +137,46 @@ static void produce(struct session *session, const char *channel, uint32_t misha
             !job->is_done)
             violation("job %u was acknowledged, but nobody did it", number);
         ferry_ticket_release(ticket);
+        if (has_habit(session, HABIT_FINISHES) && pick(session, 8) == 0) {
+            timed(session, ferry_finish(sender, session->deadline));
+            break;
+        }
     }
     ferry_sender_close(sender);
 }
 
-static void do_job(struct session *session, ferry_message *message)
+static void check_end(struct session *session, uint32_t earlier_jobs)
 {
-    uint64_t number = cargo_label(message, 0).number;
-    if (number >= session->ledger->job_count)
-        violation("there is no job %" PRIu64, number);
-    session->ledger->jobs[number].is_done = true;
-    if (timed(session, ferry_settle(message, FERRY_ACKNOWLEDGE)) == 0)
-        succeed(session);
+    const struct ledger *ledger = session->ledger;
+    for (uint32_t i = 0; i < earlier_jobs && !has_habit(session, HABIT_SETS_ASIDE); i++)
+        if (ledger->jobs[i].home == session->worker->home && job_is_owed(ledger, &ledger->jobs[i]))
+            violation("the queue has ended without job %u", i);
+    if (!has_habit(session, HABIT_FINISHES))
+        violation("the queue has ended, although nobody finished");
 }
 
 static void consume(struct session *session, const char *channel)
 {
+    uint32_t earlier_jobs = session->ledger->job_count;
     ferry_receiver *receiver = open_receiver(session, channel, queue_options(session));
     while (receiver && carries_on(session)) {
-        ferry_message *message = take(session, receiver);
+        ferry_message *message = cargo_take(session, receiver);
         if (!message)
             continue;
+        perhaps_close(session, &receiver);
         enum { ABANDON, REQUEUE } manner = pick(session, 10);
         if (manner == REQUEUE)
             timed(session, ferry_settle(message, FERRY_REQUEUE));
-        else if (manner != ABANDON)
-            do_job(session, message);
+        else if (manner != ABANDON && cargo_do_job(session, message) == 0)
+            succeed(session);
         cargo_finish(session, message);
     }
+    if (session->farewell == ENODATA)
+        check_end(session, earlier_jobs);
     ferry_receiver_close(receiver);
 }
 
-/* ---- Mailboxes: streams keep their order, and each reply finds its request ----------------- */
+/* ---- Calls: each reply finds its request, and a mailbox keeps their order ------------------ */
 
 static void request(struct session *session, const char *channel)
 {
@@ -191,6 +193,10 @@ static void request(struct session *session, const char *channel)
                 break;
             count++;
             sent++;
+        }
+        if (pick(session, 20) == 0) {
+            ferry_sender_close(sender);
+            sender = NULL;
         }
         for (size_t i = 1; i <= count; i++) {
             ferry_message *reply;
@@ -216,16 +222,19 @@ static void serve(struct session *session, const char *channel)
     ferry_receiver *receiver = open_receiver(session, channel, options);
     struct label latest[16] = {0};
     while (receiver && carries_on(session)) {
-        ferry_message *message = take(session, receiver);
+        ferry_message *message = cargo_take(session, receiver);
         if (!message)
             continue;
         struct label label = cargo_label(message, 0), *before = &latest[label.stream % 16];
-        if (label.stream == before->stream && label.number <= before->number)
+        if (label.stream == before->stream && label.number <= before->number &&
+            !has_habit(session, HABIT_CALLS_A_QUEUE))
             violation("request %" PRIu64 " came after %" PRIu64, label.number, before->number);
         *before = label;
+        perhaps_close(session, &receiver);
         ferry_message *reply =
             pick(session, 10) ? cargo_draft(session, label.stream, label.number) : NULL;
-        if (reply && timed(session, ferry_reply(message, reply, NULL, session->deadline)) == 0)
+        void *stream = some_stream(session);
+        if (reply && timed(session, ferry_reply(message, reply, stream, session->deadline)) == 0)
             succeed(session);
         ferry_release(reply, NULL);
         cargo_finish(session, message);
@@ -262,7 +271,7 @@ static void subscribe(struct session *session, const char *channel, uint32_t mis
     ferry_receiver *receiver = open_receiver(session, channel, options);
     uint64_t newest = 0;
     while (receiver && carries_on(session)) {
-        ferry_message *message = take(session, receiver);
+        ferry_message *message = cargo_take(session, receiver);
         if (!message)
             continue;
         ferry_message_info info = {.size = sizeof info};
@@ -272,7 +281,7 @@ static void subscribe(struct session *session, const char *channel, uint32_t mis
             if (label.stream != part || label.number != info.version)
                 violation("version %" PRIu64 " has a part of %" PRIu64, info.version, label.number);
         }
-        if (info.version <= newest &&
+        if (info.version <= newest && !has_habit(session, HABIT_PURGES) &&
             mishaps == session->ledger->mishaps[worker->broker][worker->home])
             violation("version %" PRIu64 " came after %" PRIu64, info.version, newest);
         newest = info.version;
@@ -282,26 +291,46 @@ static void subscribe(struct session *session, const char *channel, uint32_t mis
     ferry_receiver_close(receiver);
 }
 
-/* ---- Lives --------------------------------------------------------------------------------- */
+/* ---- The janitor looks at any channel, and may empty it ------------------------------------- */
 
-static bool session_open(struct session *session, struct worker *worker)
+static void tend(struct session *session, const char *channel)
 {
-    *session = (struct session){.worker = worker, .ledger = worker->ledger};
-    ferry_options options = {.size = sizeof options,
-                             .socket = worker->ledger->sockets[worker->broker],
-                             .name = role_name(worker->role),
-                             .spin_ns = worker->ledger->spin_ns};
-    return ferry_connect(&options, ferry_deadline(1), &session->client) == 0;
+    enum { PURGE, DELETE, PING } chore = pick(session, 8);
+    ferry_client *client = session->client;
+    if (chore == PING) {
+        const char *home = session->ledger->names[session->worker->home];
+        timed(session, ferry_ping(client, home, session->deadline));
+    } else if (chore == PURGE && has_habit(session, HABIT_PURGES)) {
+        timed(session, ferry_purge(client, channel, session->deadline, NULL));
+    } else if (chore == DELETE && has_habit(session, HABIT_PURGES)) {
+        timed(session, ferry_delete(client, channel, session->deadline, NULL));
+    } else {
+        ferry_receiver *inspector =
+            open_receiver(session, channel, (ferry_channel_options){.flags = FERRY_INSPECT});
+        while (inspector && carries_on(session)) {
+            ferry_message *message = cargo_take(session, inspector);
+            if (message) {
+                succeed(session);
+                cargo_finish(session, message);
+            }
+        }
+        ferry_receiver_close(inspector);
+    }
 }
+
+/* ---- Lives --------------------------------------------------------------------------------- */
 
 static void play(struct session *session)
 {
-    static const char *const kinds[] = {"queue", "mailbox", "topic"};
+    const char *calls = has_habit(session, HABIT_CALLS_A_QUEUE) ? "queue/calls" : "mailbox/calls";
+    const char *channels[] = {"queue/jobs", calls, "topic/news", "queue/jobs.dead"};
     const struct worker *worker = session->worker;
     uint32_t mishaps = session->ledger->mishaps[worker->broker][worker->home];
     char channel[64];
-    snprintf(channel, sizeof channel, "%s/chaos@%s", kinds[worker->role / 2],
+    snprintf(channel, sizeof channel, "%s@%s",
+             channels[worker->role == ROLE_JANITOR ? pick(session, 4) : worker->role / 2],
              session->ledger->names[worker->home]);
+    session->farewell = 0;
     switch (worker->role) {
     case ROLE_PRODUCER:
         produce(session, channel, mishaps);
@@ -318,8 +347,11 @@ static void play(struct session *session)
     case ROLE_PUBLISHER:
         publish(session, channel);
         break;
-    default:
+    case ROLE_SUBSCRIBER:
         subscribe(session, channel, mishaps);
+        break;
+    default:
+        tend(session, channel);
     }
 }
 
@@ -328,7 +360,7 @@ void worker_run(struct worker *worker)
     struct ledger *ledger = worker->ledger;
     while (!ledger->is_over) {
         struct session session;
-        if (session_open(&session, worker)) {
+        if (session_open(&session, worker, 1)) {
             do {
                 play(&session);
                 host_sleep((int64_t)pick(&session, ledger->timeout_ns / 10));
@@ -339,58 +371,4 @@ void worker_run(struct worker *worker)
         }
         host_sleep(ledger->timeout_ns / 10);
     }
-}
-
-/* ---- The audit ----------------------------------------------------------------------------- */
-
-static bool is_owed(const struct ledger *ledger, const struct job *job)
-{
-    return job->is_sent && !job->is_done && job->mishaps == ledger->mishaps[job->source][job->home];
-}
-
-static void drain(struct ledger *ledger, unsigned home, int64_t give_up)
-{
-    struct worker auditor = {.ledger = ledger, .role = ROLE_CONSUMER, .broker = home, .home = home};
-    struct session session;
-    if (!session_open(&session, &auditor))
-        violation("the auditor cannot connect: %s", ferry_last_error());
-    ferry_receiver *receiver;
-    ferry_channel_options options = {.size = sizeof options, .max_deliveries = 1000000};
-    if (ferry_receiver_open(session.client, "queue/chaos", &options, give_up, &receiver) < 0)
-        violation("the auditor cannot open the queue: %s", ferry_last_error());
-
-    for (uint32_t next = 0;;) {
-        ferry_message *message = take(&session, receiver);
-        if (message) {
-            do_job(&session, message);
-            ferry_release(message, NULL);
-            continue;
-        }
-        while (next < ledger->job_count &&
-               !(ledger->jobs[next].home == home && is_owed(ledger, &ledger->jobs[next])))
-            next++;
-        if (next == ledger->job_count)
-            break;
-        if (ferry_deadline(0) > give_up)
-            violation("job %u, from %s to %s, was lost while both lived", next,
-                      ledger->names[ledger->jobs[next].source], ledger->names[home]);
-    }
-    ferry_delete(session.client, "topic/chaos", give_up, NULL);
-    ferry_disconnect(session.client);
-}
-
-struct audit ledger_audit(struct ledger *ledger)
-{
-    for (unsigned home = 0; home < ledger->broker_count; home++)
-        drain(ledger, home, ferry_deadline(30));
-    struct audit audit = {0};
-    for (uint32_t number = 0; number < ledger->job_count; number++) {
-        const struct job *job = &ledger->jobs[number];
-        if (job->is_refused && job->is_done)
-            violation("job %u was delivered although its send failed", number);
-        audit.sent += job->is_sent;
-        audit.done += job->is_done;
-        audit.lost += job->is_sent && !job->is_done;
-    }
-    return audit;
 }

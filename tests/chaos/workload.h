@@ -20,7 +20,19 @@ enum role {
     ROLE_SERVER,
     ROLE_PUBLISHER,
     ROLE_SUBSCRIBER,
+    ROLE_JANITOR,
     ROLE_COUNT
+};
+
+/* Each run has only some of these, since one may hide what another would show. */
+enum habit {
+    HABIT_PURGES = 1, /* and deletes, which excuse a missing job and a version out of order */
+    HABIT_SETS_ASIDE = 2,
+    HABIT_FINISHES = 4,
+    HABIT_CALLS_A_QUEUE = 8, /* rather than a mailbox */
+    HABIT_BOUNDS_BYTES = 16,
+    HABIT_LONG_METADATA = 32,
+    HABITS_ALL = 63
 };
 
 /* One message to a queue. */
@@ -36,6 +48,8 @@ struct ledger {
     const char *sockets[LEDGER_BROKERS], *names[LEDGER_BROKERS];
     uint64_t tensor_bytes_max;
     ferry_device device; /* where half of the tensors lie */
+    void *stream;        /* on which some sends and releases wait, if it is not NULL */
+    unsigned habits;
     int64_t spin_ns;
     int64_t timeout_ns;  /* the longest that a call is given */
     int64_t lateness_ns; /* how long after its deadline it may return */
@@ -62,8 +76,9 @@ struct worker {
 };
 
 struct audit {
-    uint64_t sent, done;
-    uint64_t lost; /* sent and never done, with a mishap to show for it */
+    uint64_t sent;
+    uint64_t lost;   /* sent and never done, with a mishap to show for it */
+    uint64_t purged; /* by the audit, which waits only for the jobs that are owed */
 };
 
 /** A number below `bound`, from the generator `state`. */
@@ -75,15 +90,26 @@ static inline uint64_t random_below(uint64_t *state, uint64_t bound)
     return (value ^ value >> 31) % bound;
 }
 
+/** Each habit has one chance in four. */
+static inline unsigned habits_at_random(uint64_t *state)
+{
+    uint64_t some = random_below(state, HABITS_ALL + 1);
+    return (unsigned)(some & random_below(state, HABITS_ALL + 1));
+}
+
 const char *role_name(enum role role);
 
 /** Play a role until the ledger is over, connecting anew whenever the broker dies. */
 void worker_run(struct worker *worker);
 
 /** Once all workers have ended and every broker runs: consume what is left in the queues, check
- * that no job is missing without a cause, and delete the topics. Then no memory should be in use.
+ * that no job is missing without a cause, and delete the other channels. Then no memory should be
+ * in use.
  */
 struct audit ledger_audit(struct ledger *ledger);
+
+/** Whether a job was sent, is not done, and has no excuse. */
+bool job_is_owed(const struct ledger *ledger, const struct job *job);
 
 void ledger_note_break(struct ledger *ledger, unsigned one, unsigned other);
 void ledger_note_death(struct ledger *ledger, unsigned broker);

@@ -9,10 +9,11 @@ target_compile_options(preemptible PRIVATE -O1 -fsanitize-coverage=trace-pc -U_F
 set_target_properties(preemptible PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 ferry_add_test(simulation simulation LIBRARIES preemptible SOURCES
-  host.c invariants.c kernel.c network.c scheduler.c simulation.c ../chaos/cargo.c ../chaos/workload.c)
+  gpu.c host.c invariants.c kernel.c network.c scheduler.c simulation.c
+  ../chaos/cargo.c ../chaos/ledger.c ../chaos/workload.c)
 
 # Whatever these files define as __wrap_NAME takes the place of NAME.
-foreach(source invariants.c kernel.c)
+foreach(source gpu.c invariants.c kernel.c)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
   file(READ ${source} text)
   string(REGEX MATCHALL "__wrap_[a-z_]+" wrappers "${text}")

@@ -1,6 +1,7 @@
 /* tests/simulation/host.c: what ferryd does around a core. Everything reaches a broker as an event
  * in its own queue, which only its own fiber runs. */
 #include <errno.h>
+#include <jansson.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -239,6 +240,8 @@ static void host_main(void *argument)
                 break;
         }
         bool worked = core_step(host->core);
+        if (chance(3000) == 0)
+            json_decref(core_report(host->space));
         host->is_busy = false;
         if (worked || chance(3) == 0) {
             process_sleep_until(0);

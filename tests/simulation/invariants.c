@@ -103,7 +103,8 @@ int __wrap_ferry_post(ferry_sender *sender, ferry_message *draft, const ferry_se
 
 void __wrap_ferry_release(ferry_message *message, void *stream)
 {
-    guards_drop(message);
+    if (!stream)
+        guards_drop(message);
     __real_ferry_release(message, stream);
 }
 
@@ -184,21 +185,38 @@ void check_after_step(struct process *process)
         check_channel(channel);
 }
 
+void check_at_rest(void)
+{
+    for (unsigned i = 0; i < world.ledger->broker_count; i++) {
+        const struct host *host = world.hosts[i];
+        for (const struct channel *channel = host ? host->space->channels : NULL; channel;
+             channel = channel->hh.next) {
+            if (channel->recall_count)
+                violation("%s waits for credits that nobody will return", channel->name);
+            if (channel->kind == KIND_QUEUE && channel->wanting_count && !channel->depth &&
+                !channel->reserved_messages)
+                violation("%s is empty, but makes a sender wait", channel->name);
+        }
+    }
+}
+
 uint64_t queue_losses(const struct host *host)
 {
+    uint64_t losses = 0;
     for (const struct channel *channel = host->space->channels; channel; channel = channel->hh.next)
-        if (channel->kind == KIND_QUEUE)
-            return channel->lost_total;
-    violation("%s has no queue", host->identity.name);
+        if (strncmp(channel->name, "queue/jobs", strlen("queue/jobs")) == 0)
+            losses += channel->lost_total;
+    return losses;
 }
 
 void check_host_is_empty(const struct host *host)
 {
     const struct space *space = host->space;
     const char *name = host->identity.name;
-    if (space->channels)
-        violation("%s still has %s, of depth %ju", name, space->channels->name,
-                  space->channels->depth);
+    /* A finish is remembered until a receiver has seen the end. */
+    for (const struct channel *channel = space->channels; channel; channel = channel->hh.next)
+        if (channel->references || !channel->finished_count)
+            violation("%s still has %s, of depth %ju", name, channel->name, channel->depth);
     if (space->pools[POOL_HOST].ranges.used_bytes)
         violation("%s still has %ju bytes in use", name, space->pools[POOL_HOST].ranges.used_bytes);
     if (space->spare_cell_count + 1 != space->cells_used)

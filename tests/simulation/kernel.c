@@ -259,7 +259,7 @@ int __wrap_ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeou
         timeout ? world.now + timeout->tv_sec * SECOND + timeout->tv_nsec : FERRY_FOREVER;
     world.current->is_polling = true;
     while (!look(fds, count, world.current) && world.now < until)
-        process_sleep_until(until);
+        gpu_sleep_until(until);
     world.current->is_polling = false;
     return look(fds, count, NULL);
 }
@@ -285,7 +285,17 @@ static bool is_static(const void *lock)
 
 int __wrap_pthread_mutex_lock(pthread_mutex_t *lock)
 {
+    if (!is_static(lock) && !world.current->locks_held)
+        gpu_catch_up();
     world.current->locks_held += is_static(lock);
+    return 0;
+}
+
+int __wrap_pthread_cond_clockwait(pthread_cond_t *condition, pthread_mutex_t *lock, clockid_t clock,
+                                  const struct timespec *until)
+{
+    (void)condition, (void)lock, (void)clock;
+    gpu_sleep_until(until->tv_sec * SECOND + until->tv_nsec);
     return 0;
 }
 

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "broker/core/op.h"
 #include "tests/simulation/world.h"
 
 #define SLICE_BYTES 32768
@@ -129,10 +130,20 @@ void network_transmit(void *transport, const void *frame, size_t bytes)
                   cable->link ? "up" : "down");
     if (cable->is_broken)
         return;
-    int64_t arrival = world.now + latency();
-    if (arrival > far->last_arrival)
-        far->last_arrival = arrival;
-    host_post(far->host, far->last_arrival, on_frame, far, frame, bytes);
+    /* A frame that had been fuller would have ended at another op. */
+    for (size_t begin = 0, end = 0; end < bytes;) {
+        struct op op;
+        memcpy(&op, (const char *)frame + end, sizeof op);
+        end += sizeof op + align_up(op.annex_bytes, 8);
+        if (end < bytes && chance(4))
+            continue;
+        int64_t arrival = world.now + latency();
+        if (arrival > far->last_arrival)
+            far->last_arrival = arrival;
+        host_post(far->host, far->last_arrival, on_frame, far, (const char *)frame + begin,
+                  end - begin);
+        begin = end;
+    }
 }
 
 static void on_slice(struct host *host, struct event *event)

@@ -92,6 +92,7 @@ struct process *process_start(const char *name, void (*body)(void *argument), vo
     snprintf(process->name, sizeof process->name, "%s", name);
     process->body = body;
     process->argument = argument;
+    list_init(&process->completions);
     struct fiber *fiber = &process->fiber;
     void *stack = mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_STACK, -1, 0);
@@ -138,12 +139,13 @@ void process_join(struct process *process)
     }
 }
 
-/* Whether some news may be held up in a paused process or on its way to a broker. */
+/* Whether some news may be held up in a paused process, behind a GPU, or on its way to a broker. */
 static bool is_news_pending(void)
 {
     list_each (node, &world.processes) {
         const struct process *process = owner_of(node, struct process, node);
-        if (process->is_paused || (process->host && !list_is_empty(&process->host->events)))
+        if (process->is_paused || !list_is_empty(&process->completions) ||
+            (process->host && !list_is_empty(&process->host->events)))
             return true;
     }
     return false;
@@ -167,7 +169,10 @@ static struct process *choose(void)
     if (!earliest || earliest->wake_at == FERRY_FOREVER)
         violation("every process sleeps for ever");
     world.now = earliest->wake_at;
-    if (earliest->is_polling && !is_news_pending())
+    if (is_news_pending())
+        return earliest;
+    check_at_rest();
+    if (earliest->is_polling)
         earliest->timed_out_step = world.steps;
     return earliest;
 }

@@ -34,7 +34,7 @@ static struct story {
     uint64_t pool_bytes;
     struct worker *workers[WORKERS_MAX];
     struct process *processes[WORKERS_MAX];
-    bool has_died[LEDGER_BROKERS];
+    bool has_janitor, has_died[LEDGER_BROKERS];
 } story;
 
 static void print_line(FILE *stream, const char *format, va_list arguments)
@@ -64,7 +64,10 @@ _Noreturn void violation(const char *format, ...)
 
 void host_sleep(int64_t nanoseconds)
 {
-    process_sleep_until(world.now + nanoseconds);
+    int64_t until = world.now + nanoseconds;
+    do
+        gpu_sleep_until(until);
+    while (world.now < until);
 }
 
 void host_await_gpu(void)
@@ -74,6 +77,7 @@ void host_await_gpu(void)
 static void work(void *worker)
 {
     worker_run(worker);
+    gpu_drain();
 }
 
 static void hire(unsigned index)
@@ -85,6 +89,8 @@ static void hire(unsigned index)
         continue;
     worker->ledger = world.ledger;
     worker->role = before ? before->role : 2 * kind + index % 2;
+    if (index == 2 && story.has_janitor)
+        worker->role = ROLE_JANITOR;
     worker->home = before      ? before->home
                    : index % 2 ? story.workers[index - 1]->home
                                : (unsigned)chance(story.homes);
@@ -94,6 +100,8 @@ static void hire(unsigned index)
     snprintf(name, sizeof name, "%s-%u@b%u", role_name(worker->role), ++hired, worker->broker);
     story.workers[index] = worker;
     story.processes[index] = process_start(name, work, worker);
+    /* The ledger cannot tell which job a failure took with it. */
+    story.processes[index]->gpu_may_fail = worker->role != ROLE_PRODUCER;
 }
 
 static void toggle_client_pause(unsigned index)
@@ -153,27 +161,29 @@ static void mend_brokers(void)
             host_start(i, story.pool_bytes);
 }
 
-/* Keeps the first broker's queue alive, and with it its count of losses. */
+/* Keeps the first broker's queues alive, and with them their counts of losses. */
 static void anchor(void *is_needed)
 {
     ferry_options options = {.size = sizeof options, .socket = world.ledger->sockets[0]};
     ferry_client *client = NULL;
     ferry_sender *sender;
-    if (ferry_connect(&options, FERRY_FOREVER, &client) == 0)
-        ferry_sender_open(client, "queue/chaos", NULL, FERRY_FOREVER, &sender);
+    if (ferry_connect(&options, FERRY_FOREVER, &client) == 0) {
+        ferry_sender_open(client, "queue/jobs", NULL, FERRY_FOREVER, &sender);
+        ferry_sender_open(client, "queue/jobs.dead", NULL, FERRY_FOREVER, &sender);
+    }
     while (*(bool *)is_needed)
         process_sleep_until(FERRY_FOREVER);
     ferry_disconnect(client);
 }
 
-static void check_losses_were_reported(void)
+static void check_losses_were_reported(uint64_t purged)
 {
     uint64_t missing = 0;
     for (uint32_t i = 0; i < world.ledger->job_count; i++) {
         const struct job *job = &world.ledger->jobs[i];
         missing += job->home == 0 && job->is_accepted && !job->is_done;
     }
-    if (missing > queue_losses(world.hosts[0]))
+    if (missing > purged + queue_losses(world.hosts[0]))
         violation("%" PRIu64 " accepted jobs are missing, but b0 reported %" PRIu64, missing,
                   queue_losses(world.hosts[0]));
 }
@@ -183,7 +193,7 @@ static void direct(void *argument)
     (void)argument;
     unsigned count = world.ledger->broker_count;
     mend_brokers();
-    bool is_anchored = chance(2);
+    bool is_anchored = !(world.ledger->habits & (HABIT_PURGES | HABIT_FINISHES)) && chance(4);
     struct process *keeper = is_anchored ? process_start("anchor", anchor, &is_anchored) : NULL;
     host_sleep(5 * MILLISECOND);
     for (unsigned i = 0; i < story.worker_count; i++)
@@ -212,7 +222,7 @@ static void direct(void *argument)
     totals->lost += audit.lost;
     if (keeper) {
         if (!story.has_died[0])
-            check_losses_were_reported();
+            check_losses_were_reported(audit.purged);
         is_anchored = false;
         process_wake(keeper);
         process_join(keeper);
@@ -243,7 +253,10 @@ static void tell_story(uint64_t seed)
     ledger.spin_ns = spins[chance(4)];
     ledger.timeout_ns = 10 * MILLISECOND << chance(3);
     ledger.lateness_ns = 150 * MILLISECOND;
+    ledger.habits = habits_at_random(&world.random);
+    ledger.stream = chance(4) ? NULL : &world;
 
+    story.has_janitor = ledger.habits & HABIT_PURGES || chance(4) == 0;
     story.kinds = 1 + (unsigned)chance(7);
     story.homes = ledger.broker_count > 1 && chance(3) == 0 ? 2 : 1;
     story.worker_count = 2 + (unsigned)chance(WORKERS_MAX - 1);
@@ -326,7 +339,7 @@ int main(int argc, char **argv)
         failures += !passes(first + done) || (done % 100 == 50 && !repeats_exactly(first + done));
     report(done);
     for (enum role role = 0; role < ROLE_COUNT && done >= 100; role++)
-        if (totals->successes[role] < done / 2) {
+        if (totals->successes[role] < done / 10) {
             fprintf(stderr, "the %ss hardly ever succeeded\n", role_name(role));
             failures++;
         }

@@ -2,8 +2,9 @@
  *
  * The brokers are the real core and the clients are the real library, each run as a fiber. Both are
  * compiled with a hook in every basic block, so the scheduler can switch, stop or kill a process
- * between any two. Only the kernel, the network and the clock are made up. The code in this folder
- * has no hooks, so each of its functions is atomic until it sleeps or calls the product.
+ * between any two. Only the kernel, the network, the GPU and the clock are made up. The code in
+ * this folder has no hooks, so each of its functions is atomic until it sleeps or calls the
+ * product.
  *
  * Each seed runs in a fork of its own, so nothing here is ever freed for tidiness' sake. */
 #pragma once
@@ -38,6 +39,8 @@ struct process {
     unsigned locks_held;     /* of those that all fibers share: no switch until they are free */
     int64_t allocations;     /* from malloc, and not yet freed */
     uint64_t timed_out_step; /* the last step that began because nothing else could happen */
+    struct list completions; /* that its stream has yet to reach */
+    bool is_completing, gpu_may_fail;
 
     void (*body)(void *argument);
     void *argument;
@@ -145,6 +148,13 @@ struct file *descriptor_file(int fd);
 unsigned descriptors_close_all(const struct process *process);
 void file_ring(struct file *file);
 
+/* gpu.c. Each runs the completions of the current process that are due. */
+
+void gpu_catch_up(void);
+/** Returns early after a completion. */
+void gpu_sleep_until(int64_t time);
+void gpu_drain(void);
+
 /* host.c */
 
 void host_start(unsigned index, uint64_t pool_bytes);
@@ -177,7 +187,9 @@ void guards_drop(const void *holder);
 void guards_drop_all(const struct process *process);
 
 void check_after_step(struct process *process);
+/** Every process sleeps, and no news is on its way. */
+void check_at_rest(void);
 void check_host_is_empty(const struct host *host);
 
-/** The losses that a broker's queue has reported. */
+/** The losses that a broker's queues of jobs have reported. */
 uint64_t queue_losses(const struct host *host);

@@ -1,10 +1,12 @@
 /* tests/system/brokers.c: a test's ferryd processes, and what their stats say. */
 #include <fcntl.h>
 #include <netdb.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mount.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
@@ -90,6 +92,15 @@ static void broker_configure(const struct broker *broker, const struct broker_op
     assert_int_equal(fclose(file), 0);
 }
 
+/* libfabric 1 reads all of the kernel's symbols as it loads, for the sake of verbs. That is half of
+ * what a test costs, so a broker on TCP is shown none, where it may have mounts of its own. */
+static void hide_kernel_symbols(void)
+{
+    if (strcmp(setting("FERRY_TEST_PROVIDER", "tcp"), "tcp") == 0 && unshare(CLONE_NEWNS) == 0 &&
+        mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0)
+        mount("/dev/null", "/proc/kallsyms", NULL, MS_BIND, NULL);
+}
+
 static void broker_spawn(struct broker *broker)
 {
     assert_int_equal(broker->pid, 0);
@@ -100,6 +111,8 @@ static void broker_spawn(struct broker *broker)
     int log = open(broker->log, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600);
     dup2(log, STDOUT_FILENO);
     dup2(log, STDERR_FILENO);
+    if (broker->address[0])
+        hide_kernel_symbols();
     execl(program, "ferryd", "--config", broker->config, (char *)NULL);
     perror(program);
     _exit(127);

@@ -15,6 +15,7 @@
 
 #define BURST 100
 #define BURSTS 200
+#define STREAMED_BYTES 200 /* all fit in one extent, whose records then stop growing */
 
 static unsigned long allocations;
 
@@ -141,7 +142,23 @@ static void forbid_system_calls(void)
 static void send_burst(ferry_client *client, ferry_sender *sender)
 {
     for (uint64_t i = 0; i < BURST; i++)
-        send_pattern(client, sender, 4 * KiB, i);
+        send_pattern(client, sender, STREAMED_BYTES, i);
+}
+
+/* However the two are scheduled later, no more will be in flight than now. */
+static void reach_high_water(ferry_client *client, ferry_sender *sender, ferry_receiver *receiver)
+{
+    ferry_message *drafts[2 * BURST], *received[2 * BURST];
+    for (size_t i = 0; i < COUNT_OF(drafts); i++) {
+        drafts[i] = pattern_draft(client, STREAMED_BYTES, i);
+        assert_ok(ferry_send(sender, drafts[i], NULL, SOON));
+    }
+    for (size_t i = 0; i < COUNT_OF(drafts); i++)
+        received[i] = receive(receiver);
+    for (size_t i = 0; i < COUNT_OF(drafts); i++) {
+        ferry_release(received[i], NULL);
+        ferry_release(drafts[i], NULL);
+    }
 }
 
 static void stream(void *context)
@@ -152,6 +169,7 @@ static void stream(void *context)
     assert_ok(ferry_connect(&options, SOON, &client));
     ferry_receiver *receiver = receiver_of(client, end->inbox, NULL);
     ferry_sender *sender = sender_of(client, end->outbox, NULL);
+    reach_high_water(client, sender, receiver);
     for (int burst = 0; burst < BURSTS; burst++) {
         if (burst == BURSTS / 4) {
             forbid_system_calls();

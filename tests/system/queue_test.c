@@ -387,10 +387,10 @@ static void a_message_lost_with_its_source_is_reported_and_counted(void **state)
     assert_ok(ferry_flush(route.sender, SOON));
     broker_kill(route.source);
 
-    /* The small message lies at the home, and survives. The report may come on either side of it.
-     */
+    /* The small message lies at the home, and survives. The report may come on either side of it,
+     * and twice if the pull fails before the home has noticed. */
     unsigned reports = 0;
-    for (unsigned i = 0; i < 2; i++) {
+    for (bool has_arrived = false; !has_arrived || !reports;) {
         ferry_message *message;
         int status = ferry_recv(route.receiver, SOON, &message);
         if (status < 0) {
@@ -402,8 +402,9 @@ static void a_message_lost_with_its_source_is_reported_and_counted(void **state)
         assert_int_equal(pattern_seed(message), 2);
         assert_ok(ferry_settle(message, FERRY_ACKNOWLEDGE));
         ferry_release(message, NULL);
+        has_arrived = true;
     }
-    assert_int_equal(reports, 1);
+    assert_in_range(reports, 1, 2);
     wait_until(route_stat(&route, "lost") == 1);
     route_close(&route);
 }

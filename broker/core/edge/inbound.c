@@ -22,12 +22,18 @@ struct delivery {
     struct delivery_part parts[];
 };
 
+/* Whether it was handed out over the link that is up now. */
+static bool is_current(const struct port *port, const struct delivery *delivery)
+{
+    return port->is_linked && delivery->party == port->party.id;
+}
+
 static void settle(struct port *port, struct delivery *delivery, enum outcome outcome)
 {
     if (delivery->is_settled)
         return;
     delivery->is_settled = true;
-    if (!port->is_linked || delivery->party != port->party.id)
+    if (!is_current(port, delivery))
         return;
     port->unsettled--;
     if (outcome != OUTCOME_REPLIED)
@@ -161,8 +167,10 @@ static void arrival_failed(struct port *port, struct delivery *delivery, int cod
         publish(port, delivery, true);
     } else if (code == -ENOLINK || code == -EBADMSG) {
         struct sentence text = sentence("a message of %s is lost: %s", port->channel, reason);
+        /* Otherwise the link's end has been reported, and that notice may still be unread. */
+        if (is_current(port, delivery))
+            port_fault(port, -ENOLINK, false, text.text);
         give_back(port, delivery, OUTCOME_LOST);
-        port_fault(port, -ENOLINK, false, text.text);
     } else {
         /* The fault is this host's, and would come again. Leave the message to other receivers. */
         struct sentence text = sentence("%s; or receive lazily", reason);
@@ -193,8 +201,7 @@ static bool parts_can_never_fit(struct port *port, struct delivery *delivery,
 /* Starts its parts, and returns the state of the least advanced, or of one that has failed. */
 static enum cargo_state advance(struct port *port, struct delivery *delivery, struct cargo **worst)
 {
-    bool asks_for_relay =
-        port->kind == KIND_TOPIC && port->is_linked && delivery->party == port->party.id;
+    bool asks_for_relay = port->kind == KIND_TOPIC && is_current(port, delivery);
     *worst = delivery->parts[0].cargo;
     for (uint32_t i = 0; i < delivery->part_count; i++) {
         struct cargo *cargo = delivery->parts[i].cargo;

@@ -149,6 +149,7 @@ static void port_tend(struct task *task)
     if (list_is_empty(&port->at_home)) {
         party_send(&port->party, (struct op){.type = OP_GONE}, NULL);
         party_leave(&port->party);
+        inbound_unlinked(port); /* the rest of a version's parts will not come */
     }
     list_remove(&port->join.node);
     list_remove(&port->rejoin.node);
@@ -294,6 +295,9 @@ static void link_is_down(struct party *party, int code, const char *reason)
         inbound_unlinked(port);
         if (lost && port_is_sender(port))
             text = sentence("%.400s; up to %ju messages are lost", text.text, lost);
+        else if (port->arriving_count && !port_is_sender(port))
+            text = sentence("%.400s; up to %ju messages on their way here may be lost", text.text,
+                            port->arriving_count);
         port_fault(port, -EHOSTDOWN, false, text.text);
     }
     port->obstacle = must_resize(port->obstacle, sizeof text);

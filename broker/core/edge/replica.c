@@ -126,9 +126,13 @@ static void attempt_failed(struct replica *replica, const char *reason)
 {
     if (replica->source == replica->cargo->key.origin) {
         const char *address = annex_text(replica->origin_address);
+        size_t length = strlen(address);
+        bool has_name = replica->origin_address && length < replica->origin_address->bytes;
         give_up(replica, -ENOLINK,
                 sentence("the broker that holds its tensors%s%s did not deliver them: %s",
-                         *address ? ", at " : "", address, reason)
+                         has_name ? ", " : "",
+                         has_name ? sentence("%s at %s,", address + length + 1, address).text : "",
+                         reason)
                     .text);
         return;
     }

@@ -109,7 +109,7 @@ struct handout *handout_find(struct member *member, uint64_t id)
     return handout && handout->member == member ? handout : NULL;
 }
 
-/* The message itself if it is small, else where a third broker can find its origin. */
+/* The message itself if it is small, else its origin's address, a NUL and its name. */
 static struct annex *part_annex(struct part *part, struct link *link, uint16_t *flags)
 {
     struct annex *image = annex_share(part->image);
@@ -122,7 +122,10 @@ static struct annex *part_annex(struct part *part, struct link *link, uint16_t *
     }
     if (!source || source == link)
         return NULL;
-    return annex_new(source->peer.address, strlen(source->peer.address));
+    char origin[2 * (FERRY_NAME_MAX + 1)];
+    int bytes =
+        snprintf(origin, sizeof origin, "%s%c%s", source->peer.address, 0, source->peer.name);
+    return annex_new(origin, (size_t)bytes);
 }
 
 void handout_deliver(struct handout *handout)

@@ -102,7 +102,7 @@ static void complete(struct channel *channel, struct entry *version)
     list_remove(&version->node);
     channel->unfinished_count--;
     list_each (node, &channel->unfinished)
-        if (owner_of(node, struct entry, node)->number < version->number)
+        if (owner_of(node, struct entry, node)->number <= version->number)
             drop_unfinished(owner_of(node, struct entry, node));
 
     list_append(&channel->ready, &version->node);
