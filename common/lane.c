@@ -44,14 +44,16 @@ uint64_t ring_publish(struct ring_writer *writer, struct slot_body body, unsigne
     writer->records[index] = record;
     writer->in_flight++;
     writer->sent_bytes += body.bytes;
-    body.next = (uint16_t)writer->next;
 
     struct slot *slot = &ring->slots[index];
     /* The old stamp goes first, or a death here would leave an old message looking unreleased. */
     atomic_store_explicit(&slot->stamp, 0, memory_order_relaxed);
     atomic_store_explicit(&slot->readers, 0, memory_order_relaxed);
     atomic_store_explicit(&slot->verdict, 0, memory_order_release);
+    /* Patching `body` first would stall its copy behind the stores above, and give the polling
+     * reader time to take the line back half way. */
     slot->body = body;
+    slot->body.next = (uint16_t)writer->next;
     atomic_store_explicit(&slot->stamp, ++writer->sent << STAMP_SHIFT | stamp,
                           memory_order_release);
     atomic_store_explicit(&ring->sent, writer->sent, memory_order_relaxed);

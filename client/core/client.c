@@ -22,12 +22,10 @@ const char *ferry_version(void)
     return FERRY_VERSION;
 }
 
-int options_copy_in(void *options, size_t size, const void *given)
+int options_convert(void *options, size_t size, const void *given)
 {
-    size_t given_size = given ? *(const size_t *)given : 0;
+    size_t given_size = *(const size_t *)given;
     memset(options, 0, size);
-    if (!given)
-        return 0;
     if (given_size < sizeof(size_t) || given_size > 4096)
         return fail(-EINVAL, "a struct's `size` is %zu: set it to the struct's sizeof", given_size);
     for (size_t i = size; i < given_size; i++)
@@ -356,7 +354,8 @@ int ferry_connect(const ferry_options *given, int64_t deadline, ferry_client **r
     heap_init(&client->heap);
     list_init(&client->ports);
     list_init(&client->lenders);
-    list_init(&client->spare_messages);
+    list_init(&client->spare_drafts);
+    list_init(&client->spare_received);
     list_init(&client->spare_tickets);
     list_init(&client->calls);
 

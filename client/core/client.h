@@ -9,6 +9,7 @@
 #include <errno.h>
 #include <poll.h>
 #include <pthread.h>
+#include <string.h>
 
 #include "client/core/error.h"
 #include "client/core/heap.h"
@@ -37,7 +38,7 @@ struct ferry_client {
     struct heap heap;
     struct list ports;
     struct list lenders; /* endpoints with loans out */
-    struct list spare_messages, spare_tickets;
+    struct list spare_drafts, spare_received, spare_tickets;
     size_t spare_bytes;
     size_t gpu_sends; /* that are announced, and not yet ready */
 
@@ -61,8 +62,20 @@ int poll_until(struct pollfd *fds, size_t count, int64_t deadline);
 /** Locked. Wait for `progress`, or until the deadline. */
 void client_await_progress(ferry_client *client, int64_t deadline);
 
+/** What options_copy_in() does for a caller that was built with another version's header. */
+int options_convert(void *options, size_t size, const void *given);
+
 /** Copy a caller's options, which begin with their size, into a struct of today's size. */
-int options_copy_in(void *options, size_t size, const void *given);
+static inline int options_copy_in(void *options, size_t size, const void *given)
+{
+    if (!given)
+        memset(options, 0, size);
+    else if (*(const size_t *)given == size)
+        memcpy(options, given, size);
+    else
+        return options_convert(options, size, given);
+    return 0;
+}
 
 /** The error that client_check() found. */
 int client_fail(ferry_client *client) __attribute__((cold));

@@ -9,9 +9,9 @@
 #include "common/skeleton.h"
 
 struct measures {
-    uint64_t area_bytes[POOLS_MAX];
-    uint32_t pools;         /* a bit for each that has an area */
-    uint64_t records_bytes; /* with the header */
+    uint32_t pools;                 /* a bit for each that has an area */
+    uint64_t area_bytes[POOLS_MAX]; /* of those */
+    uint64_t records_bytes;         /* with the header */
     size_t lent_count;
 };
 
@@ -35,6 +35,8 @@ static bool is_row_major(const ferry_tensor *tensor)
 
 static int measure_records(const ferry_layout *layout, struct measures *measures)
 {
+    measures->records_bytes = sizeof(struct skeleton_header);
+    measures->lent_count = 0;
     for (size_t i = 0; i < layout->count; i++) {
         const ferry_tensor *tensor = &layout->tensors[i];
         size_t name_bytes = tensor->name ? strnlen(tensor->name, FERRY_TENSOR_NAME_MAX + 1) : 0;
@@ -61,6 +63,8 @@ static int lay_out(ferry_message *draft, const ferry_layout *layout, struct meas
     char *at = draft->skeletons + sizeof(struct skeleton_header);
     ferry_device device = FERRY_HOST;
     int pool = POOL_HOST;
+    measures->pools = 1U << POOL_HOST;
+    measures->area_bytes[POOL_HOST] = 0;
     for (size_t i = 0; i < layout->count; i++) {
         const ferry_tensor *given = &layout->tensors[i];
         ferry_tensor *tensor = &draft->tensors[i];
@@ -80,8 +84,9 @@ static int lay_out(ferry_message *draft, const ferry_layout *layout, struct meas
         if (given->device != device && (pool = client_pool_on(draft->client, given->device)) < 0)
             return pool;
         device = given->device;
-        draft->addresses[i] = address_make((unsigned)pool, measures->area_bytes[pool]);
-        measures->area_bytes[pool] += align_up(tensor->bytes, FERRY_ALIGNMENT);
+        uint64_t offset = measures->pools & 1U << pool ? measures->area_bytes[pool] : 0;
+        draft->addresses[i] = address_make((unsigned)pool, offset);
+        measures->area_bytes[pool] = offset + align_up(tensor->bytes, FERRY_ALIGNMENT);
         measures->pools |= 1U << pool;
     }
     draft->tensor_count = layout->count;
@@ -163,8 +168,7 @@ static void place_tensors(ferry_message *draft, struct piece *const *areas, uint
 static int build(ferry_message *draft, const ferry_layout *layout, int64_t deadline)
 {
     ferry_client *client = draft->client;
-    struct measures measures = {.pools = 1U << POOL_HOST,
-                                .records_bytes = sizeof(struct skeleton_header)};
+    struct measures measures;
     int code = measure_records(layout, &measures);
     if (code)
         return code;
@@ -241,11 +245,10 @@ int ferry_draft(ferry_client *client, const ferry_layout *given, int64_t deadlin
         return fail(-EINVAL, "the layout counts tensors or metadata, but points at none");
 
     client_lock(client);
-    ferry_message *draft = message_new(client);
+    ferry_message *draft = message_new(client, true);
     client_unlock(client);
     if (!draft)
         return fail_out_of_memory();
-    draft->is_draft = true;
     if ((code = build(draft, &layout, deadline)))
         ferry_release(draft, NULL);
     else

@@ -10,12 +10,17 @@
 #define EXTENT_BYTES_MOST (UINT64_C(8) << 20)
 #define PIECES_PER_EXTENT 4 /* at the least */
 #define IDLE_EXTENTS_KEPT 2
+#define WARMED_BYTES (FERRY_ALIGNMENT + 4096)
 #define RECHECK_NS INT64_C(50000000)
 
 struct extent {
     struct list node;
     struct piece whole;
     struct ranges ranges;
+    size_t pieces_in_use;
+    /* Pieces that were dropped, newest first. A stream asks for the same size again, so they go
+     * back to `ranges` only when another size is wanted. */
+    struct list resting;
 };
 
 void heap_init(struct heap *heap)
@@ -27,6 +32,8 @@ void heap_init(struct heap *heap)
 
 static void extent_free(struct extent *extent)
 {
+    list_each (node, &extent->resting)
+        free(owner_of(node, struct piece, spare));
     ranges_destroy(&extent->ranges);
     free(extent);
 }
@@ -86,7 +93,7 @@ static bool trim(ferry_client *client)
     for (unsigned pool = 0; pool < client->pool_count; pool++) {
         list_each (node, &heap->extents[pool]) {
             struct extent *extent = owner_of(node, struct extent, node);
-            if (!extent->ranges.used_bytes) {
+            if (!extent->pieces_in_use) {
                 extent_return(client, extent);
                 has_returned = true;
             }
@@ -101,52 +108,99 @@ static struct piece *piece_new(struct heap *heap)
     return spare ? owner_of(spare, struct piece, spare) : malloc(sizeof(struct piece));
 }
 
+static struct piece *newest_resting(struct extent *extent)
+{
+    struct list *resting = &extent->resting;
+    return list_is_empty(resting) ? NULL : owner_of(resting->next, struct piece, spare);
+}
+
+static struct piece *cut_anew(struct heap *heap, struct extent *extent, uint64_t bytes)
+{
+    for (struct list *node; (node = list_pop(&extent->resting));) {
+        ranges_give(&extent->ranges, owner_of(node, struct piece, spare)->range);
+        list_append(heap->spare_pieces.next, node);
+    }
+    struct range *range = ranges_take(&extent->ranges, bytes, FIT_BEST);
+    if (!range)
+        return NULL;
+    struct piece *piece = piece_new(heap);
+    if (!piece) {
+        ranges_give(&extent->ranges, range);
+        return NULL;
+    }
+    *piece = extent->whole;
+    piece->address += range->offset;
+    piece->memory += range->offset;
+    piece->bytes = bytes;
+    piece->extent = extent;
+    piece->range = range;
+    return piece;
+}
+
+static struct piece *reuse_or_cut(struct heap *heap, struct list *extents, uint64_t bytes)
+{
+    struct piece *piece;
+    list_each (node, extents) {
+        if ((piece = newest_resting(owner_of(node, struct extent, node))) &&
+            piece->bytes == bytes) {
+            list_remove(&piece->spare);
+            return piece;
+        }
+    }
+    list_each (node, extents)
+        if ((piece = cut_anew(heap, owner_of(node, struct extent, node), bytes)))
+            return piece;
+    return NULL;
+}
+
 static struct piece *cut(struct heap *heap, unsigned pool, uint64_t bytes)
 {
     struct list *extents = &heap->extents[pool];
-    list_each (node, extents) {
-        struct extent *extent = owner_of(node, struct extent, node);
-        bool was_idle = !extent->ranges.used_bytes;
-        struct range *range = ranges_take(&extent->ranges, bytes, FIT_BEST);
-        if (!range)
-            continue;
-        struct piece *piece = piece_new(heap);
-        if (!piece) {
-            ranges_give(&extent->ranges, range);
-            break;
-        }
-        *piece = extent->whole;
-        piece->address += range->offset;
-        piece->memory += range->offset;
-        piece->bytes = bytes;
-        piece->extent = extent;
-        piece->range = range;
-        heap->idle_bytes[pool] -= was_idle ? extent->whole.bytes : 0;
-        if (node != extents->next) {
-            list_remove(node);
-            list_append(extents->next, node);
-        }
-        return piece;
+    struct piece *piece = reuse_or_cut(heap, extents, bytes);
+    if (!piece)
+        return NULL;
+    struct extent *extent = piece->extent;
+    piece->references = 1;
+    if (extent->pieces_in_use++ == 0)
+        heap->idle_bytes[pool] -= extent->whole.bytes;
+    if (extents->next != &extent->node) {
+        list_remove(&extent->node);
+        list_append(extents->next, &extent->node);
     }
-    return NULL;
+    return piece;
+}
+
+void heap_warm(struct heap *heap)
+{
+    struct list *extents = &heap->extents[POOL_HOST];
+    const struct piece *piece = list_is_empty(extents)
+                                    ? NULL
+                                    : newest_resting(owner_of(extents->next, struct extent, node));
+    if (!piece)
+        return;
+    /* Not the skeleton, which may well stay as it is. */
+    char *end = piece->memory + (piece->bytes < WARMED_BYTES ? piece->bytes : WARMED_BYTES);
+    for (char *line = piece->memory + FERRY_ALIGNMENT; line < end; line += 64)
+        *line = 0;
 }
 
 void piece_drop(ferry_client *client, struct piece *piece)
 {
     if (--piece->references)
         return;
+    struct heap *heap = &client->heap;
     struct extent *extent = piece->extent;
-    unsigned pool = address_pool(piece->address);
-    list_append(client->heap.spare_pieces.next, &piece->spare);
     if (!extent) {
+        list_append(heap->spare_pieces.next, &piece->spare);
         heap_return_block(client, piece->block);
         return;
     }
-    ranges_give(&extent->ranges, piece->range);
-    if (extent->ranges.used_bytes)
+    list_append(extent->resting.next, &piece->spare);
+    if (--extent->pieces_in_use)
         return;
-    client->heap.idle_bytes[pool] += extent->whole.bytes;
-    if (client->heap.idle_bytes[pool] > IDLE_EXTENTS_KEPT * largest_extent(client, pool))
+    unsigned pool = address_pool(piece->address);
+    heap->idle_bytes[pool] += extent->whole.bytes;
+    if (heap->idle_bytes[pool] > IDLE_EXTENTS_KEPT * largest_extent(client, pool))
         extent_return(client, extent);
 }
 
@@ -183,6 +237,7 @@ static bool adopt(struct heap *heap, const struct piece *block, bool is_extent, 
         return false;
     }
     extent->whole = *block;
+    list_init(&extent->resting);
     heap->extent_bytes[pool] += block->bytes;
     heap->idle_bytes[pool] += block->bytes;
     list_append(heap->extents[pool].next, &extent->node);

@@ -50,6 +50,10 @@ int heap_alloc_block(ferry_client *client, unsigned pool, uint64_t bytes, int64_
 /** Locked. Drop a reference; the last gives the memory back. */
 void piece_drop(ferry_client *client, struct piece *piece);
 
+/** Locked. Claim the cache lines that the next small draft is likely to get. The core of their last
+ * reader has them, is slow to give them up, and does not do so for a mere prefetch. */
+void heap_warm(struct heap *heap);
+
 /** Tell the broker that this client is done with a block. */
 void heap_return_block(ferry_client *client, uint32_t block);
 

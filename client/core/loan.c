@@ -116,6 +116,12 @@ void loans_reap(struct endpoint *endpoint)
     }
 }
 
+void loans_reap_if_due(struct endpoint *endpoint)
+{
+    if (endpoint->unreaped_bytes >= REAP_BYTES)
+        loans_reap(endpoint);
+}
+
 void loans_reap_all(ferry_client *client)
 {
     list_each (node, &client->lenders) {
@@ -158,7 +164,7 @@ void ticket_let_go(ferry_ticket *ticket)
 int loan_reserve(struct endpoint *endpoint)
 {
     struct list *spares = &endpoint->port->client->spare_tickets;
-    if (endpoint->unreaped_bytes >= REAP_BYTES || endpoint->writer.in_flight == FERRY_IN_FLIGHT_MAX)
+    if (endpoint->writer.in_flight == FERRY_IN_FLIGHT_MAX)
         loans_reap(endpoint);
     int code = ring_reserve(&endpoint->writer);
     if (!code && list_is_empty(spares)) {
@@ -176,10 +182,11 @@ ferry_ticket *loan_publish(struct endpoint *endpoint, ferry_message *draft, stru
 {
     ferry_client *client = endpoint->port->client;
     ferry_ticket *ticket = owner_of(list_pop(&client->spare_tickets), ferry_ticket, node);
-    *ticket = (ferry_ticket){.endpoint = endpoint,
-                             .loan = draft,
-                             .has_slot = true,
-                             .is_request = body.flags & SLOT_REQUEST};
+    memset(ticket, 0, offsetof(ferry_ticket, token));
+    ticket->endpoint = endpoint;
+    ticket->loan = draft;
+    ticket->has_slot = true;
+    ticket->is_request = body.flags & SLOT_REQUEST;
     if (ticket->is_request && !endpoint->has_requested) {
         endpoint->has_requested = true;
         atomic_store(&endpoint->lane->has_requests, 1);

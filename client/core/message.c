@@ -42,16 +42,23 @@ static void message_free(ferry_message *message)
     free(message);
 }
 
-void message_free_spares(ferry_client *client)
+/* Apart, since the two kinds use different arrays. */
+static struct list *spares(ferry_client *client, bool is_draft)
 {
-    list_each (node, &client->spare_messages)
-        message_free(owner_of(node, ferry_message, spare));
+    return is_draft ? &client->spare_drafts : &client->spare_received;
 }
 
-ferry_message *message_new(ferry_client *client)
+void message_free_spares(ferry_client *client)
+{
+    for (int is_draft = 0; is_draft < 2; is_draft++)
+        list_each (node, spares(client, is_draft))
+            message_free(owner_of(node, ferry_message, spare));
+}
+
+ferry_message *message_new(ferry_client *client, bool is_draft)
 {
     const size_t kept_bytes = offsetof(ferry_message, tensor_count);
-    struct list *spare = list_pop(&client->spare_messages);
+    struct list *spare = list_pop(spares(client, is_draft));
     ferry_message *message =
         spare ? owner_of(spare, ferry_message, spare) : calloc(1, sizeof *message);
     if (!message)
@@ -59,6 +66,7 @@ ferry_message *message_new(ferry_client *client)
     client->spare_bytes -= spare ? footprint(message) : 0;
     memset((char *)message + kept_bytes, 0, sizeof *message - kept_bytes);
     message->client = client;
+    message->is_draft = is_draft;
     message->holds = 1;
     list_init(&message->loans);
     client->references++;
@@ -68,7 +76,7 @@ ferry_message *message_new(ferry_client *client)
 ferry_message *message_received(struct endpoint *endpoint, const struct slot_body *slot,
                                 uint64_t token)
 {
-    ferry_message *message = message_new(endpoint->port->client);
+    ferry_message *message = message_new(endpoint->port->client, false);
     if (!message)
         return NULL;
     message->endpoint = endpoint;
@@ -94,7 +102,7 @@ void message_loan_ended(ferry_message *message)
         return;
     }
     client->spare_bytes += footprint(message);
-    list_append(client->spare_messages.next, &message->spare);
+    list_append(spares(client, message->is_draft)->next, &message->spare);
 }
 
 void message_settle(ferry_message *message, enum outcome outcome)
@@ -251,16 +259,9 @@ static int load_parts(ferry_message *message, const struct part_place *places, s
     return 0;
 }
 
-int message_load(ferry_message *message, int64_t deadline)
+static int load_listed_parts(ferry_message *message, int64_t deadline)
 {
     const struct slot_body *slot = &message->slot;
-    if (message->part_count)
-        return 0;
-    if (!(slot->flags & SLOT_PARTS) || message->endpoint->is_direct)
-        return load_parts(message,
-                          &(struct part_place){slot->skeleton, slot->skeleton_bytes, false}, 1,
-                          deadline);
-
     size_t bytes = slot->parts * sizeof(struct part_place);
     struct call call = {
         .request = {.type = REQUEST_PARTS,
@@ -273,6 +274,17 @@ int message_load(ferry_message *message, int64_t deadline)
                                           : malformed();
     free(call.answer);
     return code;
+}
+
+int message_load(ferry_message *message, int64_t deadline)
+{
+    const struct slot_body *slot = &message->slot;
+    if (message->part_count)
+        return 0;
+    if (slot->flags & SLOT_PARTS && !message->endpoint->is_direct)
+        return load_listed_parts(message, deadline);
+    return load_parts(message, &(struct part_place){slot->skeleton, slot->skeleton_bytes, false}, 1,
+                      deadline);
 }
 
 /* ---- Questions ---- */

@@ -30,19 +30,14 @@ struct ferry_message {
     KEPT_ARRAY(struct piece *, pieces); /* a draft's memory, or a received message's landings */
     KEPT_ARRAY(struct copy, copies);
 
-    /* Everything from here on is cleared between uses. */
-    size_t tensor_count, part_count, piece_count;
-    uint64_t bytes;
+    size_t piece_count;
     uint32_t holds; /* the user's, and one for each send that waits for a GPU */
-    struct gpu_work *work;
-    ferry_device gpu; /* one that it has tensors on, or FERRY_HOST */
-    struct name_index *_Atomic names;
     struct list spare;
 
     /* A draft. */
-    bool is_draft, is_frozen, lends;
-    pool_address skeleton;
+    bool is_draft;
     uint32_t skeleton_bytes;
+    pool_address skeleton;
     struct list loans; /* tickets whose receivers have not released it */
 
     /* A received message. */
@@ -50,10 +45,19 @@ struct ferry_message {
     uint64_t token;
     uint32_t port_handle; /* with `token`, what the broker knows it by */
     struct slot_body slot;
-    uint32_t flags; /* FERRY_IS_ */
-    enum outcome outcome;
-    void *private_mapping;
     size_t private_bytes;
+
+    /* Only what follows is cleared between uses. Past a cache line, that becomes a slow `rep stos`.
+     */
+    size_t tensor_count, part_count;
+    uint64_t bytes;
+    struct gpu_work *work;
+    struct name_index *_Atomic names;
+    void *private_mapping; /* of `private_bytes` */
+    ferry_device gpu;      /* one that it has tensors on, or FERRY_HOST */
+    uint32_t flags;        /* FERRY_IS_, if it was received */
+    enum outcome outcome;
+    bool is_frozen, lends; /* if it is a draft */
 };
 
 #define message_reserve(message, array, count)                                                     \
@@ -65,7 +69,7 @@ struct ferry_message {
 bool array_grow(void *array, size_t *capacity, size_t count, size_t item_bytes);
 
 /** Locked. An empty message with one hold, or NULL. */
-ferry_message *message_new(ferry_client *client);
+ferry_message *message_new(ferry_client *client, bool is_draft);
 
 /** Locked. The message for a slot that `endpoint` has taken, yet to be loaded; or NULL. */
 ferry_message *message_received(struct endpoint *endpoint, const struct slot_body *slot,

@@ -76,16 +76,17 @@ struct ferry_receiver {
 /* Follows one message through its slot. It is the loan's record whether or not the user has it. */
 struct ferry_ticket {
     struct endpoint *endpoint;
-    uint64_t token;
     ferry_message *loan; /* NULL once it has been released */
     struct list node;    /* among the draft's loans, or the spares */
     bool has_slot, is_held, is_request;
     enum outcome outcome;
     uint32_t readers;
     enum { REPLY_NONE, REPLY_ARRIVED, REPLY_HANDED_OVER, REPLY_NEVER } reply;
-    struct slot_body reply_slot;
-    uint64_t reply_token;
     ferry_message *unfinished_reply;
+
+    /* Not cleared between uses. */
+    uint64_t token, reply_token;
+    struct slot_body reply_slot;
 };
 
 static inline void close_fd(int *fd)
@@ -162,6 +163,9 @@ int loan_defer(struct endpoint *endpoint, ferry_message *draft, uint64_t token, 
 /** Take back what has been released, and collect replies. Call endpoint_tidy() next. */
 void loans_reap(struct endpoint *endpoint);
 void loans_reap_all(ferry_client *client);
+
+/** Reap if enough has been sent. Do it after a send, whose reader is then busy, and not before. */
+void loans_reap_if_due(struct endpoint *endpoint);
 
 /** Reap a few endpoints in turn, so that closed ports go even if nothing is ever allocated. */
 void loans_reap_some(ferry_client *client);
