@@ -21,6 +21,7 @@ struct crossing {
     uint64_t remaining; /* an estimate, which sizes the scratch */
     struct scratch *scratch;
     uint64_t used;
+    bool has_begun;
     uint64_t gap; /* bytes after the last run that may be carried along with it */
 };
 
@@ -67,6 +68,18 @@ static void slice_flush(struct crossing *crossing)
     crossing->used = batch->run_count = 0;
 }
 
+/* On the way out the bus idles until the first slice is packed, so that one is short. */
+static bool slice_open(struct crossing *crossing)
+{
+    bool is_short =
+        !crossing->is_upload && !crossing->has_begun && crossing->remaining > SCRATCH_BYTES_MAX;
+    crossing->has_begun = true;
+    crossing->scratch =
+        transfer_scratch(crossing->transfer, is_short ? SCRATCH_MEDIUM_BYTES : crossing->remaining,
+                         crossing->is_upload ? crossing->bus : crossing->kernels);
+    return crossing->scratch;
+}
+
 /* The run in which the bytes at `host` would lie. Scratch repeats the host's alignment, so that a
  * plan which was made for one holds for the other. */
 static struct run run_for(const struct crossing *crossing, uintptr_t host, size_t *index)
@@ -93,9 +106,7 @@ static void slice_add(struct crossing *crossing, struct plan *plan, bool is_padd
     unsigned unit = crossing->is_upload ? plan->from_bytes : plan->to_bytes;
 
     for (uint64_t first = 0; first < plan->count && !transfer->status;) {
-        if (!crossing->scratch && !(crossing->scratch = transfer_scratch(
-                                        transfer, crossing->remaining,
-                                        crossing->is_upload ? crossing->bus : crossing->kernels)))
+        if (!crossing->scratch && !slice_open(crossing))
             return;
         size_t index;
         struct run run = run_for(crossing, start + first * unit, &index);

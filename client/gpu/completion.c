@@ -1,6 +1,6 @@
 /* client/gpu/completion.c: a message's pending GPU work, and the thread that waits for it.
  *
- * The watcher polls events, in naps of a thirtieth of the time that it has waited, so a long kernel
+ * The watcher polls events, in naps of a hundredth of the time that it has waited, so a long kernel
  * costs little CPU and a short copy little delay. Blocking on one event would let a slow stream
  * hold up the messages of the others, and a host function in the stream would stall the caller's
  * compute. With nothing pending it sleeps, but for a look each second at any GPU segments that are
@@ -49,7 +49,7 @@ static struct timespec timespec_of(int64_t nanoseconds)
 
 static int64_t nap_after(int64_t waited)
 {
-    int64_t nap = waited / 30;
+    int64_t nap = waited / 100;
     return nap < NAP_MIN_NS ? NAP_MIN_NS : nap > NAP_MAX_NS ? NAP_MAX_NS : nap;
 }
 

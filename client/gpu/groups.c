@@ -21,7 +21,8 @@ struct group {
     CUstream streams[GROUP_STREAMS];
 };
 
-static const uint64_t kind_bytes[SCRATCH_KINDS] = {TABLE_BYTES_MAX, 1 << 20, SCRATCH_BYTES_MAX};
+static const uint64_t kind_bytes[SCRATCH_KINDS] = {TABLE_BYTES_MAX, SCRATCH_MEDIUM_BYTES,
+                                                   SCRATCH_BYTES_MAX};
 
 /* Locked. */
 static int find(struct device *device, unsigned long long id, struct group **found)

@@ -15,8 +15,10 @@ uint64_t side_bytes(const struct copy *copy, const struct copy_side *side)
 
 bool side_is_row_major(const struct copy *copy, const struct copy_side *side)
 {
+    if (!side->strides)
+        return true;
     int64_t expected = ferry_dtype_bits(side->dtype) / 8;
-    for (int d = copy->ndim - 1; side->strides && d >= 0; expected *= copy->shape[d--])
+    for (int d = copy->ndim - 1; d >= 0; expected *= copy->shape[d--])
         if (copy->shape[d] != 1 && side->strides[d] != expected)
             return false;
     return true;
@@ -77,41 +79,49 @@ static bool is_misaligned(const struct plan *plan)
     return from % plan->from_bytes || to % plan->to_bytes;
 }
 
+static void add_layout(struct plan *plan, const struct copy *copy)
+{
+    bool is_raw = plan->from_format == FORMAT_RAW;
+    int64_t from_step = ferry_dtype_bits(copy->from.dtype) / 8;
+    int64_t to_step = ferry_dtype_bits(copy->to.dtype) / 8;
+    /* A raw element is a dimension of bytes, which takes in its contiguous neighbours. */
+    if (is_raw)
+        add_dimension(plan, (struct table_dimension){(uint64_t)from_step, 1, 1});
+    for (int d = copy->ndim - 1; d >= 0; d--) {
+        struct table_dimension dimension = {
+            .size = (uint64_t)copy->shape[d],
+            .from_stride = copy->from.strides ? copy->from.strides[d] : from_step,
+            .to_stride = copy->to.strides ? copy->to.strides[d] : to_step,
+        };
+        if (dimension.size != 1)
+            add_dimension(plan, dimension);
+        from_step *= copy->shape[d];
+        to_step *= copy->shape[d];
+    }
+    if (is_raw)
+        widen(plan);
+    if (plan->ndim > 1 && plan->dimensions[0].size == 1)
+        memmove(plan->dimensions, plan->dimensions + 1, --plan->ndim * sizeof *plan->dimensions);
+}
+
 void plan_make(struct plan *plan, const struct copy *copy)
 {
     bool is_cast = copy->from.dtype != copy->to.dtype;
-    int64_t from_step = ferry_dtype_bits(copy->from.dtype) / 8;
-    int64_t to_step = ferry_dtype_bits(copy->to.dtype) / 8;
     plan->from = (uintptr_t)copy->from.data;
     plan->to = (uintptr_t)copy->to.data;
-    plan->from_format = is_cast ? format_of(copy->from.dtype) : FORMAT_RAW;
-    plan->to_format = is_cast ? format_of(copy->to.dtype) : FORMAT_RAW;
-    plan->from_bytes = is_cast ? (unsigned)from_step : 1;
-    plan->to_bytes = is_cast ? (unsigned)to_step : 1;
-    plan->count = side_bytes(copy, &copy->from) / plan->from_bytes;
+    plan->from_format = plan->to_format = FORMAT_RAW;
+    plan->from_bytes = plan->to_bytes = 1;
+    plan->count = side_bytes(copy, &copy->from);
     plan->ndim = 0;
-
-    if (!side_is_row_major(copy, &copy->from) || !side_is_row_major(copy, &copy->to)) {
-        /* A raw element is a dimension of bytes, which takes in its contiguous neighbours. */
-        if (!is_cast)
-            add_dimension(plan, (struct table_dimension){(uint64_t)from_step, 1, 1});
-        for (int d = copy->ndim - 1; d >= 0; d--) {
-            struct table_dimension dimension = {
-                .size = (uint64_t)copy->shape[d],
-                .from_stride = copy->from.strides ? copy->from.strides[d] : from_step,
-                .to_stride = copy->to.strides ? copy->to.strides[d] : to_step,
-            };
-            if (dimension.size != 1)
-                add_dimension(plan, dimension);
-            from_step *= copy->shape[d];
-            to_step *= copy->shape[d];
-        }
-        if (!is_cast)
-            widen(plan);
-        if (plan->ndim > 1 && plan->dimensions[0].size == 1)
-            memmove(plan->dimensions, plan->dimensions + 1,
-                    --plan->ndim * sizeof *plan->dimensions);
+    if (is_cast) {
+        plan->from_format = format_of(copy->from.dtype);
+        plan->to_format = format_of(copy->to.dtype);
+        plan->from_bytes = ferry_dtype_bits(copy->from.dtype) / 8;
+        plan->to_bytes = ferry_dtype_bits(copy->to.dtype) / 8;
+        plan->count /= plan->from_bytes;
     }
+    if (!side_is_row_major(copy, &copy->from) || !side_is_row_major(copy, &copy->to))
+        add_layout(plan, copy);
     plan->is_misaligned = is_cast && is_misaligned(plan);
 }
 
@@ -150,8 +160,8 @@ void table_add(struct table *table, const struct plan *plan, uint64_t first, uin
         .to_format = (uint8_t)plan->to_format,
         .is_misaligned = plan->is_misaligned,
     };
-    uint32_t tile = plan_is_plain(plan) ? TILE_BYTES : TILE_UNITS;
-    table->tiles += (job->count + tile - 1) / tile;
+    table->tiles +=
+        1 + (plan_is_plain(plan) ? (job->count - 1) / TILE_BYTES : (job->count - 1) / TILE_UNITS);
 
     if (!plan->ndim) {
         job->from += first * plan->from_bytes;

@@ -59,13 +59,14 @@ static int side_check(const struct copy *copy, const struct copy_side *side,
 static int copies_check(struct gpu *gpu, const struct copy *copies, size_t count, uint64_t *devices)
 {
     struct allocation last = {0};
-    struct device *device;
+    struct device *device = NULL;
     for (const struct copy *copy = copies; copy < copies + count; copy++) {
         const struct copy_side *sides[] = {&copy->from, &copy->to};
         for (int i = 0, status; i < 2; i++) {
             if (sides[i]->device == FERRY_HOST)
                 continue;
-            if ((status = device_open(gpu, sides[i]->device - 1, &device)) ||
+            bool is_open = device && FERRY_CUDA(device->ordinal) == sides[i]->device;
+            if ((!is_open && (status = device_open(gpu, sides[i]->device - 1, &device))) ||
                 (status = side_check(copy, sides[i], &last)))
                 return status;
             *devices |= UINT64_C(1) << device->ordinal;
@@ -231,8 +232,10 @@ static int copy_on(struct gpu *gpu, struct selection all, uint64_t devices, CUst
             continue;
         struct selection *selection = &by_route[route_of(all.client, copy)];
         selection->count++;
-        selection->bytes +=
-            side_bytes(copy, copy->from.device == FERRY_HOST ? &copy->from : &copy->to);
+        if (copy->from.device == FERRY_HOST)
+            selection->bytes += side_bytes(copy, &copy->from);
+        else if (copy->to.device == FERRY_HOST)
+            selection->bytes += side_bytes(copy, &copy->to);
         all.count++;
     }
     if (!all.count)

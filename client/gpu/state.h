@@ -112,6 +112,7 @@ int group_find(struct device *device, unsigned long long id, struct group **grou
 CUresult group_stream(struct device *device, struct group *group, enum group_stream which,
                       CUstream *stream);
 
+#define SCRATCH_MEDIUM_BYTES (UINT64_C(2) << 20)
 #define SCRATCH_BYTES_MAX (UINT64_C(16) << 20)
 
 /* Device memory in which tensors wait, packed, between a kernel and a copy engine. */

@@ -1,6 +1,5 @@
 /* tests/gpu/order_test.c: calls keep the stream's order, and do not wait for it. Each test holds a
  * stream up with a kernel that ends only when the test says so. */
-#include <cuda_runtime_api.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -346,14 +345,6 @@ static void the_last_release_may_end_the_client_in_the_background(void **state)
     assert_all_memory_returns();
 }
 
-static void *driver_function(const char *name)
-{
-    void *function;
-    enum cudaDriverEntryPointQueryResult found;
-    assert_int_equal(cudaGetDriverEntryPointByVersion(name, &function, 12000, 0, &found), 0);
-    return function;
-}
-
 static void a_graph_capture_is_refused_on_its_stream_and_unharmed_by_others(void **state)
 {
     (void)state;
@@ -376,6 +367,49 @@ static void a_graph_capture_is_refused_on_its_stream_and_unharmed_by_others(void
     assert_cuda(end_capture(capturing, &graph));
 }
 
+static void a_source_may_be_freed_in_stream_order_straight_after_its_fill(void **state)
+{
+    (void)state;
+    if (gpu_is_simulated)
+        skip();
+    begin("mailbox/m");
+    __typeof__(cuMemAllocAsync) *allocate = driver_function("cuMemAllocAsync");
+    __typeof__(cuMemFreeAsync) *release = driver_function("cuMemFreeAsync");
+    for (uint64_t i = 0; i < 4; i++) {
+        size_t bytes = sizes[i / 2];
+        void *wanted = pattern_on(GPU0, bytes, i + 1), *later = pattern_on(GPU0, bytes, 9);
+        ferry_message *draft = draft_on(client, (ferry_device)(i % 2), bytes);
+        CUdeviceptr source, successor;
+        assert_cuda(allocate(&source, bytes, stream));
+        struct gate *gate = gated_copy(stream, cuda_pointer(source), wanted, bytes);
+        assert_ok(fill_from(draft, GPU0, cuda_pointer(source), stream));
+        assert_cuda(release(source, stream));
+        assert_cuda(allocate(&successor, bytes, stream));
+        gate_open(gated_copy(stream, cuda_pointer(successor), later, bytes));
+        send_and_release(draft, stream);
+        gate_open(gate);
+        assert_arrives(i + 1);
+    }
+}
+
+/* Pinning, mapping and scratch are all new here, and none of them may wait for the GPU. */
+static void the_first_large_send_does_not_wait_for_a_running_kernel(void **state)
+{
+    (void)state;
+    begin("mailbox/m");
+    size_t bytes = 70 * MiB;
+    void *source = pattern_on(GPU0, bytes, 1);
+    struct gate *gate = gated_copy(stream, NULL, NULL, 0);
+    for (ferry_device pool = FERRY_HOST; pool <= GPU0; pool++) {
+        ferry_message *draft = draft_on(client, pool, bytes);
+        assert_ok(fill_from(draft, GPU0, source, stream));
+        send_and_release(draft, stream);
+    }
+    gate_open(gate);
+    assert_arrives(1);
+    assert_arrives(1);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -395,6 +429,8 @@ int main(int argc, char **argv)
         SYSTEM_TEST(threads_share_a_client_on_many_streams),
         SYSTEM_TEST(the_last_release_may_end_the_client_in_the_background),
         SYSTEM_TEST(a_graph_capture_is_refused_on_its_stream_and_unharmed_by_others),
+        SYSTEM_TEST(a_source_may_be_freed_in_stream_order_straight_after_its_fill),
+        SYSTEM_TEST(the_first_large_send_does_not_wait_for_a_running_kernel),
     };
     return gpu_run_tests(argc, argv, tests, COUNT_OF(tests));
 }

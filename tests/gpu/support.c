@@ -1,6 +1,7 @@
 /* tests/gpu/support.c: runs GPU tests, and gives them memory, messages and a long kernel. */
 #include "tests/gpu/support.h"
 
+#include <cuda_runtime_api.h>
 #include <fnmatch.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -92,6 +93,14 @@ void gpu_start(void)
     assert_cuda(cuda.cuModuleLoadData(&module, test_kernels));
     assert_cuda(cuda.cuModuleGetFunction(&gated_kernel, module, "gated_copy"));
     gates = memset(pinned_memory(GATES * sizeof *gates), 0, GATES * sizeof *gates);
+}
+
+void *driver_function(const char *name)
+{
+    void *function;
+    enum cudaDriverEntryPointQueryResult found;
+    assert_int_equal(cudaGetDriverEntryPointByVersion(name, &function, 12000, 0, &found), 0);
+    return function;
 }
 
 CUstream stream_new(void)

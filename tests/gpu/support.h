@@ -24,6 +24,9 @@ extern const struct broker_options with_gpu_pool;
 /** Make cuda:0 current on this thread. */
 void gpu_start(void);
 
+/** A function of the real driver that the library has no use for. */
+void *driver_function(const char *name);
+
 CUstream stream_new(void);
 
 /* Memory of any kind. It is never freed, and the test may read and write it only through these. */
