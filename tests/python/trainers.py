@@ -1,5 +1,6 @@
 """Trainer processes for the parameter service's tests, and the model that they train on digits."""
 
+import faulthandler
 import multiprocessing
 import os
 import pickle
@@ -25,6 +26,7 @@ def _run_rank(pipe, function, rank, environment, arguments):
     os.environ.pop("FERRY_SOCKET", None)
     os.environ.update(environment)
     torch.set_num_threads(1)
+    faulthandler.dump_traceback_later(PATIENCE)
     try:
         outcome = True, function(rank, *arguments)
     except BaseException:
@@ -80,12 +82,14 @@ def optimizer_for(model, kind):
 
 
 def in_ddp(model, trainer, meeting, **options):
+    """With no trainer, DDP uses its own all-reduce."""
     if not dist.is_initialized():
         dist.init_process_group(
             "gloo", f"file://{meeting}", rank=trainer.rank, world_size=trainer.world_size
         )
     wrapped = DistributedDataParallel(model, bucket_cap_mb=0.01, **options)
-    wrapped.register_comm_hook(trainer, params.ddp_hook)
+    if trainer:
+        wrapped.register_comm_hook(trainer, params.ddp_hook)
     return wrapped
 
 

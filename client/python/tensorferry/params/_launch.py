@@ -1,4 +1,4 @@
-"""Joining a job from torchrun's environment, with servers and a broker of its own if it has none."""
+"""Joining a job from torchrun's environment, with its own servers and broker if it has none."""
 
 from __future__ import annotations
 

@@ -49,7 +49,7 @@ class ServerOptimizer(torch.optim.Optimizer):
         super().__init__(optimizer.param_groups, optimizer.defaults)
         self._groups = {}
         self._keys: dict[torch.Tensor, str] = {}
-        self._sent: set[str] = set()
+        self._sent: dict[str, tuple[torch.Tensor, int]] = {}  # Each gradient, and its version.
         self.trainer = trainer or join()
 
         names = {parameter: name for name, parameter in model.named_parameters()}
@@ -65,8 +65,10 @@ class ServerOptimizer(torch.optim.Optimizer):
                 )
                 self._keys |= {parameter: key for key, parameter in keys.items()}
         self._pull()
-        for parameter in self._keys if overlap else ():
-            parameter.register_post_accumulate_grad_hook(self._send_early)  # type: ignore[no-untyped-call]
+        self._hooks = [
+            parameter.register_post_accumulate_grad_hook(self._send_early)
+            for parameter in (self._keys if overlap else ())
+        ]
 
     def _pull(self) -> None:
         self.trainer.pull({key: parameter for parameter, key in self._keys.items()})
@@ -81,7 +83,7 @@ class ServerOptimizer(torch.optim.Optimizer):
             k: torch.zeros_like(p) if p.grad is None else p.grad for k, p in results.items()
         }
         self.trainer.reduce(gradients, results)
-        self._sent.update(results)
+        self._sent |= {key: (gradient, gradient._version) for key, gradient in gradients.items()}
 
     def _send_early(self, parameter: torch.Tensor) -> None:
         if self._keys[parameter] in self._sent:
@@ -97,17 +99,29 @@ class ServerOptimizer(torch.optim.Optimizer):
             loss = closure() if closure else None
         self._send([parameter for parameter, key in self._keys.items() if key not in self._sent])
         self.trainer.wait()
-        self._sent.clear()
+        sent, self._sent = self._sent, {}
+        for key, (gradient, version) in sent.items():
+            if gradient._version != version:
+                raise InvalidArgument(
+                    f"the gradient of {key!r} was changed after it had left, so this step ignored "
+                    "that: to clip or scale gradients, make the ServerOptimizer with overlap=False"
+                )
         return loss
 
     def save(self, name: str) -> None:
-        """Have the servers save the parameters and the optimizer's state. All trainers call this."""
+        """Have the servers save the parameters and optimizer state. All trainers call this."""
         self.trainer.save(name)
 
     def restore(self, name: str) -> None:
         """Take the servers and the model back to a checkpoint. All trainers call this."""
         self.trainer.restore(name)
         self._pull()
+
+    def close(self) -> None:
+        """Let go of the model, and leave the job. The model keeps its latest parameters."""
+        for hook in self._hooks:
+            hook.remove()
+        self.trainer.close()
 
     def state_dict(self) -> dict[str, Any]:
         warnings.warn("this holds only settings; the servers' state needs save()", stacklevel=2)

@@ -1,6 +1,6 @@
 """One trainer of a job: declare, push, pull and wait, on torch tensors.
 
-The library works on a tensor's memory until its key has been waited for, so it is held here as long.
+The library works on a tensor's memory until its key is waited for, so it is held here as long.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ import contextlib
 import errno
 import os
 import sys
+import threading
 from collections.abc import Mapping
 from ctypes import POINTER, byref, c_int64, c_size_t, c_void_p, pointer
 from typing import Any, Literal, NamedTuple
@@ -84,15 +85,20 @@ class Group:
     def __init__(self, trainer: Trainer, handle: c_void_p, rule: str | SGD | AdamW) -> None:
         self._trainer, self._handle, self._rule = trainer, handle, rule
 
+    def _live_handle(self) -> c_void_p:
+        if not self._handle:
+            raise InvalidArgument("this group has been forgotten: declare its keys again")
+        return self._handle
+
     def tune(self, rule: SGD | AdamW) -> None:
         """Change the optimizer's settings between rounds, as a learning-rate schedule does."""
         if isinstance(self._rule, str) or type(rule) is not type(self._rule):
             raise InvalidArgument(f"a group declared with {self._rule!r} cannot change to {rule!r}")
-        self._trainer._call(_library.tune, self._handle, byref(_tuning(rule)))
+        self._trainer._call(_library.tune, self._live_handle(), byref(_tuning(rule)))
 
     def forget(self) -> None:
         """Free the keys, here and on the servers. All trainers call this together."""
-        self._trainer._call(_library.forget, self._handle, self._trainer._deadline())
+        self._trainer._call(_library.forget, self._live_handle(), self._trainer._deadline())
         self._handle = c_void_p()
 
 
@@ -115,6 +121,7 @@ class Trainer:
         self.rank, self.world_size = rank, world_size
         self._handle = c_void_p()
         self._pid = os.getpid()
+        self._lock, self._calls = threading.RLock(), 0  # The handle outlives the calls that use it.
         self._gpu = HOST
         self._sources: dict[str, torch.Tensor] = {}
         self._targets: dict[str, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -157,9 +164,15 @@ class Trainer:
         raise Error(str(error), -status) if status == -errno.ENODATA else error
 
     def _call(self, function: Any, *arguments: object) -> None:
-        if not self._handle:
-            raise Error("this trainer has left its job", errno.EBADF)
-        self._check(function(*arguments))
+        with self._lock:
+            if not self._handle:
+                raise Error("this trainer has left its job", errno.EBADF)
+            self._calls += 1
+        try:
+            self._check(function(*arguments))
+        finally:
+            with self._lock:
+                self._calls -= 1
 
     def declare(
         self,
@@ -255,13 +268,16 @@ class Trainer:
     def view(self, key: str) -> list[torch.Tensor]:
         """A result that was pulled with None, as flat shards in the pool.
 
-        Only read them, and only until the key is next pushed or pulled or the trainer is closed.
+        They are mapped read-only, so a write ends the process. They hold the result until the key
+        is next pushed or pulled, or the trainer is closed.
         """
         shards, count = POINTER(_library.Tensor)(), c_size_t()
         self._call(_library.view, self._handle, _library.encode(key), byref(shards), byref(count))
         names = {code: name for name, code in _native.dtypes().items()}
+        mapped = contextlib.ExitStack()  # The pool stays mapped for as long as the views live.
+        mapped.enter_context(self.client.borrow())
         return [
-            torch.from_dlpack(_native.view(s.data, names[s.dtype], [s.shape[0]], s.device, self))
+            torch.from_dlpack(_native.view(s.data, names[s.dtype], [s.shape[0]], s.device, mapped))
             for s in shards[: count.value]
         ]
 
@@ -280,11 +296,17 @@ class Trainer:
         self._close(has_failed=False)
 
     def _close_at_exit(self) -> None:
-        self._close(has_failed=hasattr(sys, "last_value"))
+        if not self._calls:  # Otherwise a daemon thread is in mid-round, and the exit tells all.
+            self._close(has_failed=hasattr(sys, "last_value"))
 
     def _close(self, has_failed: bool) -> None:
-        handle, self._handle = self._handle, c_void_p()
-        if not handle or self._pid != os.getpid():
+        if self._pid != os.getpid():
+            return
+        with self._lock:
+            if self._calls:
+                raise Error("this trainer is in a call: close it once that returns", errno.EBUSY)
+            handle, self._handle = self._handle, c_void_p()
+        if not handle:
             return
         atexit.unregister(self._close_at_exit)
         with self._held:
