@@ -60,6 +60,11 @@ int call_ended(struct session *session, const char *call, int status)
         if (session->worker->role != ROLE_JANITOR)
             break;
         return status;
+    case ENOMEM:
+        session->farewell = ENOMEM;
+        if (!ledger->may_lack_memory)
+            break;
+        return status;
     case EIO:
         if (!ledger->stream)
             break;

@@ -15,7 +15,7 @@ struct session {
     struct ledger *ledger;
     ferry_client *client;
     bool is_lost;
-    int farewell;           /* ENODATA, EIDRM or EMSGSIZE, after which the port is of no more use */
+    int farewell;           /* an errno after which the port is of no more use */
     ferry_message *held[3]; /* views that are kept for a while, and checked again */
     /* The call in progress. */
     int64_t deadline, latest_return;

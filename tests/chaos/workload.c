@@ -246,18 +246,26 @@ static void serve(struct session *session, const char *channel)
 
 static void publish(struct session *session, const char *channel)
 {
-    ferry_channel_options options = {.retain = pick(session, 4) ? 1 : FERRY_RETAIN_NONE};
+    ferry_channel_options options = {.retain = pick(session, 4) ? 1 + !pick(session, 4)
+                                                                : FERRY_RETAIN_NONE};
     ferry_sender *sender = open_sender(session, channel, options);
     while (sender && carries_on(session)) {
-        ferry_send_options send = {.flags = FERRY_SEND_NUMBERED,
-                                   .version = ++session->ledger->last_version,
-                                   .parts = 1 + (uint32_t)pick(session, 3)};
-        for (; send.part < send.parts; send.part++) {
+        uint64_t turn = ++session->ledger->last_version;
+        ferry_send_options send = {
+            .flags = FERRY_SEND_NUMBERED, .version = turn, .parts = 1 + (uint32_t)pick(session, 3)};
+        uint32_t end = send.parts;
+        if (has_habit(session, HABIT_RANKS)) {
+            send.version = turn / 2;
+            send.parts = 2;
+            send.part = turn % 2;
+            end = send.part + 1;
+        }
+        for (; send.part < end; send.part++) {
             ferry_message *draft = cargo_draft(session, send.part, send.version);
             if (!draft || dispatch(session, sender, draft, send, NULL, NULL) < 0)
                 break;
         }
-        if (send.part == send.parts)
+        if (send.part == end)
             succeed(session);
         host_sleep((int64_t)pick(session, session->ledger->timeout_ns / 20));
     }

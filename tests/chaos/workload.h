@@ -32,7 +32,8 @@ enum habit {
     HABIT_CALLS_A_QUEUE = 8, /* rather than a mailbox */
     HABIT_BOUNDS_BYTES = 16,
     HABIT_LONG_METADATA = 32,
-    HABITS_ALL = 63
+    HABIT_RANKS = 64, /* the parts of a version come from different publishers */
+    HABITS_ALL = 127
 };
 
 /* One message to a queue. */
@@ -47,8 +48,9 @@ struct ledger {
     unsigned broker_count;
     const char *sockets[LEDGER_BROKERS], *names[LEDGER_BROKERS];
     uint64_t tensor_bytes_max;
-    ferry_device device; /* where half of the tensors lie */
-    void *stream;        /* on which some sends and releases wait, if it is not NULL */
+    ferry_device device;  /* where half of the tensors lie */
+    void *stream;         /* on which some sends and releases wait, if it is not NULL */
+    bool may_lack_memory; /* a pool may fail to grow */
     unsigned habits;
     int64_t spin_ns;
     int64_t timeout_ns;  /* the longest that a call is given */

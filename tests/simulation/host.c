@@ -10,7 +10,7 @@
 #include "tests/simulation/world.h"
 
 #define CELLS_MAPPED 1024
-#define SEGMENT_BYTES (256 * 1024)
+#define SEGMENT_BYTES (128 * 1024)
 
 void host_post(struct host *host, int64_t at, void (*happen)(struct host *, struct event *),
                void *subject, const void *data, size_t bytes)
@@ -183,7 +183,9 @@ static void cell_wipe(void *context, uint32_t cell)
 
 static void on_commit(struct host *host, struct event *event)
 {
-    core_segment_committed(host->space, POOL_HOST, *(const uint32_t *)(void *)event->data, NULL);
+    bool fails = world.ledger->may_lack_memory && !world.ledger->is_over && chance(3) == 0;
+    core_segment_committed(host->space, POOL_HOST, *(const uint32_t *)(void *)event->data,
+                           fails ? "no memory" : NULL);
 }
 
 static void commit(void *context, unsigned pool, uint32_t segment)
@@ -252,7 +254,7 @@ static void host_main(void *argument)
         int64_t due = core_prepare_to_sleep(host->core);
         if ((event = first_event(host)) && event->at < due)
             due = event->at;
-        process_sleep_until(host->is_stopping ? 0 : due);
+        process_sleep_until(host->is_stopping && !event ? 0 : due);
     }
     host->is_busy = true;
     core_destroy(host->core);

@@ -182,5 +182,6 @@ void network_pull(void *transport, struct pull *pull)
             violation("it pulls outside a pool");
         guard_add(transfer, cable->host->pool + range->local, range->bytes, true);
     }
-    host_post(cable->host, world.now + latency(), on_slice, transfer, NULL, 0);
+    int64_t stall = chance(60) ? 0 : (int64_t)chance(400 * MILLISECOND);
+    host_post(cable->host, world.now + stall + latency(), on_slice, transfer, NULL, 0);
 }

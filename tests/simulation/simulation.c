@@ -133,6 +133,8 @@ static void strike(enum fault fault, int64_t calm)
         break;
     case PAUSE_CLIENT:
         toggle_client_pause(client);
+        if (chance(100) == 0)
+            host_sleep(600 * MILLISECOND); /* longer than a grant lasts */
         break;
     case KILL_BROKER:
         process_catch(host->process);
@@ -201,7 +203,7 @@ static void direct(void *argument)
 
     /* Each story has only some kinds of fault, so that the frequent ones do not drown the rest. */
     uint64_t faults = chance(1 << FAULT_COUNT);
-    int64_t calm = chance(12) ? 2 * MILLISECOND : 20 * MILLISECOND;
+    int64_t calm = chance(6) ? 2 * MILLISECOND : 20 * MILLISECOND;
     for (uint64_t turns = 4 + chance(12); turns; turns--) {
         host_sleep((int64_t)chance(calm));
         enum fault fault = (enum fault)chance(FAULT_COUNT);
@@ -254,13 +256,14 @@ static void tell_story(uint64_t seed)
     ledger.timeout_ns = 10 * MILLISECOND << chance(3);
     ledger.lateness_ns = 150 * MILLISECOND;
     ledger.habits = habits_at_random(&world.random);
+    ledger.may_lack_memory = chance(10) == 0;
     ledger.stream = chance(4) ? NULL : &world;
 
     story.has_janitor = ledger.habits & HABIT_PURGES || chance(4) == 0;
     story.kinds = 1 + (unsigned)chance(7);
     story.homes = ledger.broker_count > 1 && chance(3) == 0 ? 2 : 1;
     story.worker_count = 2 + (unsigned)chance(WORKERS_MAX - 1);
-    story.pool_bytes = UINT64_C(512) * 1024 << chance(4);
+    story.pool_bytes = UINT64_C(256) * 1024 << chance(5);
     world_run(process_start("director", direct, NULL));
 
     totals->steps += world.steps;

@@ -159,6 +159,15 @@ static void reach_high_water(ferry_client *client, ferry_sender *sender, ferry_r
         ferry_release(received[i], NULL);
         ferry_release(drafts[i], NULL);
     }
+    /* Released messages serve again in either role, and a draft needs the more room. */
+    for (size_t i = 0; i < COUNT_OF(drafts); i++) {
+        drafts[i] = pattern_draft(client, 0, i);
+        received[i] = pattern_draft(client, 0, i);
+    }
+    for (size_t i = 0; i < COUNT_OF(drafts); i++) {
+        ferry_release(received[i], NULL);
+        ferry_release(drafts[i], NULL);
+    }
 }
 
 static void stream(void *context)
