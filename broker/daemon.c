@@ -29,6 +29,7 @@
 #include "broker/move/staging.h"
 
 #define DRAIN_CHECK_NS INT64_C(20000000)
+#define COMPANION_CHECK_NS INT64_C(250000000)
 #define FILES_ADVISED 1024
 
 struct daemon {
@@ -46,7 +47,7 @@ struct daemon {
 
     int signals, companion; /* a signalfd, and the pidfd of --exit-with */
     struct watch *signal_watch, *companion_watch;
-    struct timer *drain_timer;
+    struct timer *drain_timer, *companion_timer;
     int64_t drain_timeout, drain_deadline;
     bool is_finished;
 
@@ -163,9 +164,9 @@ static void check_drain(void *context)
         return;
     }
     if (backlog)
-        log_warning("stopping with %lu messages undelivered; broker.drain_timeout sets how long "
-                    "they are waited for",
-                    backlog);
+        log_warning("stopping with %lu message%s undelivered; broker.drain_timeout sets how long "
+                    "receivers have to take them",
+                    backlog, backlog == 1 ? "" : "s");
     daemon->is_finished = true;
 }
 
@@ -206,6 +207,22 @@ static void on_companion_exit(void *context, short events)
     daemon->companion_watch = NULL;
     if (!daemon->monitor.is_draining)
         begin_drain(daemon);
+}
+
+static bool companion_exists(const struct daemon *daemon)
+{
+    return kill(daemon->launch->exit_with, 0) == 0 || errno != ESRCH;
+}
+
+/* For kernels before Linux 5.3, and sandboxes, that give no pidfd. */
+static void check_companion(void *context)
+{
+    struct daemon *daemon = context;
+    if (companion_exists(daemon))
+        loop_timer_set(daemon->companion_timer,
+                       loop_now(daemon->premises.loop) + COMPANION_CHECK_NS);
+    else
+        on_companion_exit(daemon, 0);
 }
 
 static bool fail(struct daemon *daemon, const char *what, int error)
@@ -256,10 +273,15 @@ static bool start_loop(struct daemon *daemon)
     if (!daemon->launch->exit_with)
         return true;
     daemon->companion = (int)syscall(SYS_pidfd_open, daemon->launch->exit_with, 0);
-    if (daemon->companion < 0)
-        return fail(daemon, "cannot watch the process of --exit-with", errno);
-    daemon->companion_watch =
-        config_must(loop_watch(loop, daemon->companion, POLLIN, on_companion_exit, daemon));
+    if (daemon->companion >= 0) {
+        daemon->companion_watch =
+            config_must(loop_watch(loop, daemon->companion, POLLIN, on_companion_exit, daemon));
+        return true;
+    }
+    if (!companion_exists(daemon))
+        return fail(daemon, "cannot watch the process of --exit-with", ESRCH);
+    daemon->companion_timer = config_must(loop_timer(loop, check_companion, daemon));
+    check_companion(daemon);
     return true;
 }
 
@@ -378,6 +400,7 @@ static void stop(struct daemon *daemon)
     loop_unwatch(daemon->signal_watch);
     loop_unwatch(daemon->companion_watch);
     loop_timer_free(daemon->drain_timer);
+    loop_timer_free(daemon->companion_timer);
     if (premises->loop)
         loop_destroy(premises->loop);
     socket_file_release(daemon->socket_file);

@@ -171,7 +171,8 @@ bool config_is_same(enum key key, const struct setting *a, const struct setting 
 {
     if (!a->text || !b->text)
         return a->text == b->text;
-    if (key_rules[key].type == VALUE_TEXT || key_rules[key].type == VALUE_NAME ||
+    enum value_type type = key_rules[key].type;
+    if (type == VALUE_TEXT || type == VALUE_PATH || type == VALUE_NAME ||
         a->number == DEVICE_BY_UUID)
         return strcmp(a->text, b->text) == 0;
     return a->number == b->number;

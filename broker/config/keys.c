@@ -14,6 +14,7 @@
 #define SIZE .type = VALUE_SIZE, .most = POOL_BYTES_MAX
 #define DURATION(limit) .type = VALUE_DURATION, .most = (limit)
 #define COUNT(limit) .type = VALUE_COUNT, .most = (limit)
+#define NOT_ZERO .is_positive = true
 #define RELOADS .is_reloadable = true
 
 const struct section_rule section_rules[SECTION_KINDS] = {
@@ -28,7 +29,7 @@ const struct section_rule section_rules[SECTION_KINDS] = {
 /* Choices are in the order of their enums. */
 const struct key_rule key_rules[KEY_COUNT] = {
     [KEY_BROKER_NAME] = {"name", .type = VALUE_NAME},
-    [KEY_BROKER_SOCKET] = {"socket", .type = VALUE_TEXT},
+    [KEY_BROKER_SOCKET] = {"socket", .type = VALUE_PATH},
     [KEY_BROKER_LOOP] = {"loop", CHOICES("auto", "io_uring", "epoll"), .fallback = "auto"},
     [KEY_BROKER_SPIN] = {"spin", DURATION(SECOND), .fallback = "50us", RELOADS},
     [KEY_BROKER_LOG_LEVEL] = {"log_level", CHOICES("error", "warning", "info", "debug"),
@@ -37,9 +38,9 @@ const struct key_rule key_rules[KEY_COUNT] = {
                                   RELOADS},
     [KEY_NAMESPACE_USERS] = {"users", .type = VALUE_TEXT, RELOADS},
     [KEY_NAMESPACE_GROUPS] = {"groups", .type = VALUE_TEXT, RELOADS},
-    [KEY_NAMESPACE_MAX_CLIENTS] = {"max_clients", COUNT(INT32_MAX), RELOADS},
-    [KEY_NAMESPACE_MAX_CHANNELS] = {"max_channels", COUNT(INT32_MAX), RELOADS},
-    [KEY_NAMESPACE_MAX_CLIENT_BYTES] = {"max_client_bytes", SIZE, RELOADS},
+    [KEY_NAMESPACE_MAX_CLIENTS] = {"max_clients", COUNT(INT32_MAX), NOT_ZERO, RELOADS},
+    [KEY_NAMESPACE_MAX_CHANNELS] = {"max_channels", COUNT(INT32_MAX), NOT_ZERO, RELOADS},
+    [KEY_NAMESPACE_MAX_CLIENT_BYTES] = {"max_client_bytes", SIZE, NOT_ZERO, RELOADS},
     [KEY_POOL_NAMESPACE] = {"namespace", .type = VALUE_NAME, .fallback = DEFAULT_NAMESPACE},
     [KEY_POOL_DEVICE] = {"device", .type = VALUE_DEVICE, .fallback = "host"},
     [KEY_POOL_SIZE] = {"size", SIZE},
@@ -50,16 +51,16 @@ const struct key_rule key_rules[KEY_COUNT] = {
     [KEY_POOL_NUMA_NODE] = {"numa_node", COUNT(1023)},
     [KEY_FABRIC_LISTEN] = {"listen", .type = VALUE_TEXT},
     [KEY_FABRIC_ADVERTISE] = {"advertise", .type = VALUE_TEXT},
-    [KEY_FABRIC_KEY_FILE] = {"key_file", .type = VALUE_TEXT},
+    [KEY_FABRIC_KEY_FILE] = {"key_file", .type = VALUE_PATH},
     [KEY_FABRIC_PROVIDER] = {"provider", CHOICES("auto", "tcp", "verbs", "efa"),
                              .fallback = "auto"},
     [KEY_FABRIC_NICS] = {"nics", .type = VALUE_TEXT},
-    [KEY_FABRIC_RAILS] = {"rails", COUNT(32)},
+    [KEY_FABRIC_RAILS] = {"rails", COUNT(32), NOT_ZERO},
     [KEY_FABRIC_THREADS] = {"threads", CHOICES("auto", "yes", "no"), .fallback = "auto"},
     [KEY_FABRIC_DATA_PORTS] = {"data_ports", .type = VALUE_TEXT},
-    [KEY_FABRIC_PEER_TIMEOUT] = {"peer_timeout", DURATION(86400 * SECOND)},
-    [KEY_FABRIC_RENDEZVOUS] = {"rendezvous", .type = VALUE_TEXT},
-    [KEY_FABRIC_LIBRARY] = {"library", .type = VALUE_TEXT},
+    [KEY_FABRIC_PEER_TIMEOUT] = {"peer_timeout", DURATION(86400 * SECOND), NOT_ZERO},
+    [KEY_FABRIC_RENDEZVOUS] = {"rendezvous", .type = VALUE_PATH},
+    [KEY_FABRIC_LIBRARY] = {"library", .type = VALUE_PATH},
     [KEY_PEER_ADDRESS] = {"address", .type = VALUE_TEXT, RELOADS},
     [KEY_METRICS_LISTEN] = {"listen", .type = VALUE_TEXT, .fallback = "127.0.0.1:9461"},
     [KEY_METRICS_CHANNELS] = {"channels", .type = VALUE_TEXT,
@@ -188,14 +189,17 @@ static bool parse_device(const char *text, int64_t *number)
            (strncasecmp(text, "cuda:", 5) == 0 && parse_count(text + 5, 1023, number));
 }
 
-bool value_parse(const struct key_rule *rule, const char *text, int64_t *number, char *advice,
-                 size_t capacity)
+static bool parse_by_type(const struct key_rule *rule, const char *text, int64_t *number,
+                          char *advice, size_t capacity)
 {
     *number = 0;
     switch (rule->type) {
     case VALUE_NAME:
         snprintf(advice, capacity, NAME_ADVICE);
         return value_is_name(text);
+    case VALUE_PATH:
+        snprintf(advice, capacity, "ferryd expands neither ~ nor $NAME, so write the path in full");
+        return *text != '~' && *text != '$' && !strstr(text, "/$");
     case VALUE_SIZE:
         snprintf(advice, capacity, "write a size of up to %ldTiB, such as 512MiB or 1.5GiB",
                  rule->most >> 40);
@@ -205,7 +209,8 @@ bool value_parse(const struct key_rule *rule, const char *text, int64_t *number,
                  rule->most / SECOND);
         return parse_amount(text, time_units, rule->most, number);
     case VALUE_COUNT:
-        snprintf(advice, capacity, "write a whole number from 0 to %ld", rule->most);
+        snprintf(advice, capacity, "write a whole number from %d to %ld", rule->is_positive,
+                 rule->most);
         return parse_count(text, rule->most, number);
     case VALUE_CHOICE:
         return parse_choice(rule->choices, text, number, advice, capacity);
@@ -216,6 +221,15 @@ bool value_parse(const struct key_rule *rule, const char *text, int64_t *number,
     default:
         return true;
     }
+}
+
+bool value_parse(const struct key_rule *rule, const char *text, int64_t *number, char *advice,
+                 size_t capacity)
+{
+    if (!parse_by_type(rule, text, number, advice, capacity))
+        return false;
+    snprintf(advice, capacity, "it must be above 0; leave the key out for the default");
+    return !rule->is_positive || *number > 0;
 }
 
 static unsigned least(unsigned a, unsigned b)

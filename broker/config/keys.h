@@ -4,6 +4,7 @@
 
 enum value_type {
     VALUE_TEXT,
+    VALUE_PATH,
     VALUE_NAME,
     VALUE_SIZE,
     VALUE_DURATION,
@@ -15,7 +16,7 @@ enum value_type {
 struct key_rule {
     const char *name;
     enum value_type type;
-    bool is_reloadable;
+    bool is_reloadable, is_positive;
     const char *fallback;       /* the default, unless config_finish() works it out */
     int64_t most;               /* of a number */
     const char *const *choices; /* ended by NULL */

@@ -226,7 +226,8 @@ static uint64_t count_pages(const char *folder, const char *name)
     return host_read_number(path, 0);
 }
 
-int host_pool_check(const struct host_pool_options *options, char *reason, size_t capacity)
+static int check_pages(const struct host_pool_options *options, bool needs_them_now, char *reason,
+                       size_t capacity)
 {
     char node[64], folder[160];
     snprintf(node, sizeof node, "/sys/devices/system/node/node%d", options->numa_node);
@@ -241,17 +242,24 @@ int host_pool_check(const struct host_pool_options *options, char *reason, size_
     snprintf(folder, sizeof folder, "%s/hugepages/hugepages-%lukB",
              options->numa_node >= 0 ? node : "/sys/kernel/mm", options->reserved_page_bytes >> 10);
     uint64_t needed = mapped_bytes_of(options) / options->reserved_page_bytes;
-    uint64_t available = count_pages(folder, "free_hugepages") +
-                         count_pages(folder, "nr_overcommit_hugepages") -
-                         count_pages(folder, "resv_hugepages");
+    uint64_t available = count_pages(folder, "nr_overcommit_hugepages");
+    if (needs_them_now)
+        available += count_pages(folder, "free_hugepages") - count_pages(folder, "resv_hugepages");
+    else
+        available += count_pages(folder, "nr_hugepages");
     if (available >= needed)
         return 0;
     snprintf(reason, capacity,
-             "pool %s needs %lu huge pages of %s, and %lu are free; raise %s/nr_hugepages, or set "
+             "pool %s needs %lu huge pages of %s, and %lu are %s; raise %s/nr_hugepages, or set "
              "pool.%s.huge_pages = auto",
-             options->name, needed, size_text(options->reserved_page_bytes).text, available, folder,
-             options->name);
+             options->name, needed, size_text(options->reserved_page_bytes).text, available,
+             needs_them_now ? "free" : "reserved", folder, options->name);
     return -ENOMEM;
+}
+
+int host_pool_check(const struct host_pool_options *options, char *reason, size_t capacity)
+{
+    return check_pages(options, false, reason, capacity);
 }
 
 /* The kernel aligns such a mapping for huge pages only if it expects to use them. */
@@ -319,7 +327,7 @@ static int open_memory(struct host_pool *pool, char *reason, size_t capacity)
 struct host_pool *host_pool_create(struct loop *loop, const struct host_pool_options *options,
                                    char *reason, size_t capacity)
 {
-    if (host_pool_check(options, reason, capacity) < 0)
+    if (check_pages(options, true, reason, capacity) < 0)
         return NULL;
     struct host_pool *pool = malloc(sizeof *pool);
     if (!pool) {

@@ -52,7 +52,8 @@ int host_pool_commit_all(struct host_pool *pool, char *reason, size_t capacity);
 /** Committed bytes that lie in huge pages. */
 uint64_t host_pool_huge_bytes(const struct host_pool *pool);
 
-/** Whether a pool could be made now, as far as that can be told without making it. */
+/** Whether this host could have such a pool. Huge pages that are in use count, since the broker
+ * whose file is being checked may be running, and hold them. */
 int host_pool_check(const struct host_pool_options *options, char *reason, size_t capacity);
 
 /** A zero-filled memfd whose size nobody can change, or a negative errno. */

@@ -91,6 +91,10 @@ MISTAKES = [
     ("[broker]\nname = a\x1b[2J", 2, r"a\x1b[2J"),
     (b"[broker]\nsocket = /tmp/caf\xe9", 2, None),
     ("[broker]\nsocket = /" + "s" * 108, 2, "at most 107 bytes"),
+    ("[broker]\nsocket = ~/ferryd.sock", 2, "write the path in full"),
+    ("[broker]\nsocket = /run/user/$UID/ferryd.sock", 2, "write the path in full"),
+    ("[namespace.default]\nmax_clients = 0", 2, "above 0"),
+    ("[namespace.default]\nmax_client_bytes = 0", 2, "above 0"),
     ("[pool]\nsize = 1G", 1, "[pool.host]"),
     ("[pool.host]\nsize = 8", 2, "is the unit missing?"),
     *(
@@ -175,6 +179,17 @@ def test_pools_fit_the_memory_limit_of_a_container(check):
     prefix = ["unshare", "-m", "sh", "-c", script, "sh"]
     assert settings(check("", prefix=prefix))["pool.host.size"] == "64MiB"
     assert "memory limit of 288 MiB" in check("[pool.host]\nsize=288M", prefix=prefix).stderr
+
+
+def test_a_file_passes_while_its_own_broker_holds_the_huge_pages(check):
+    require_unshare()
+    script = """folder=/sys/kernel/mm/hugepages/hugepages-2048kB
+        mount -t tmpfs none /sys/kernel/mm && mkdir -p $folder &&
+        echo 4 >$folder/nr_hugepages && echo 0 >$folder/free_hugepages && exec "$@" """
+    prefix = ["unshare", "-m", "sh", "-c", script, "sh"]
+    text = "[pool.host]\nhuge_pages = 2MiB\nsize = "
+    assert settings(check(text + "8M", prefix=prefix))["pool.host.huge_pages"] == "2MiB"
+    assert "needs 5 huge pages" in check(text + "10M", prefix=prefix).stderr
 
 
 def test_every_key_is_documented_once_and_appears_in_conf(check, root):

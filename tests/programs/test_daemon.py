@@ -31,7 +31,8 @@ from bare import (
 )
 from brokers import SMALL_POOL, Broker, wait_until
 
-NO_IO_URING = [sys.executable, str(Path(__file__).with_name("forbid_io_uring.py"))]
+FORBID = [sys.executable, str(Path(__file__).with_name("forbid.py"))]
+NO_IO_URING = [*FORBID, "io_uring_setup"]
 METRICS = "[metrics]\nlisten = 127.0.0.1:0\n"
 
 
@@ -112,14 +113,15 @@ def test_port_0_takes_free_ports_and_reports_them(ferryd, brokers):
     socket.create_connection((host, int(port))).close()
 
 
-def test_it_exits_with_the_process_that_it_was_told_to(ferryd, spawn):
+@pytest.mark.parametrize("prefix", [[], [*FORBID, "pidfd_open"]], ids=["pidfd", "no pidfd"])
+def test_it_exits_with_the_process_that_it_was_told_to(ferryd, spawn, prefix):
     parent = spawn(["sleep", PATIENCE])
-    process, ready = ferryd("--exit-with", parent.pid)
+    process, ready = ferryd("--exit-with", parent.pid, prefix=prefix)
     Connection(ready["socket"]).close()
     parent.kill()
-    assert process.wait(PATIENCE) == 0
     parent.wait()
-    assert_refuses(ferryd("--exit-with", parent.pid), "--exit-with")
+    assert process.wait(PATIENCE) == 0
+    assert_refuses(ferryd("--exit-with", parent.pid, prefix=prefix), "--exit-with")
 
 
 def test_a_killed_brokers_socket_and_port_are_taken_over(ferryd):
@@ -180,7 +182,7 @@ def test_a_drain_ends_at_its_timeout_or_a_second_signal(brokers, tmp_path, timeo
         wait_until(lambda: "draining" in broker.log)
         broker.process.terminate()
     assert broker.process.wait(PATIENCE) == 0
-    assert "1 messages undelivered" in broker.log
+    assert "1 message undelivered" in broker.log
 
 
 def test_sighup_applies_what_can_change_and_survives_mistakes(broker):
@@ -195,6 +197,12 @@ def test_sighup_applies_what_can_change_and_survives_mistakes(broker):
             Connection(broker.socket)
         reload(broker, SMALL_POOL)
         assert not stats(broker)["broker"]["has_failed_reload"]
+
+
+def test_stats_and_doctor_tell_of_a_refused_reload(broker):
+    reload(broker, "nonsense\n")
+    for command in ("stats", "doctor"):
+        assert "the last reload was refused" in broker.ferry(command).stdout
 
 
 def test_sighup_adds_a_peer(brokers):

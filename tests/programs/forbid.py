@@ -1,4 +1,4 @@
-"""Runs a command under a seccomp filter that refuses io_uring, as container runtimes do."""
+"""forbid.py CALL COMMAND...: runs it under a filter that refuses a call, as sandboxes do."""
 
 import ctypes
 import errno
@@ -6,7 +6,7 @@ import os
 import struct
 import sys
 
-IO_URING_SETUP = 425
+CALLS = {"io_uring_setup": 425, "pidfd_open": 434}
 PR_SET_SECCOMP, PR_SET_NO_NEW_PRIVS, SECCOMP_MODE_FILTER = 22, 38, 2
 LOAD_NUMBER, JUMP_IF_EQUAL, RETURN = 0x20, 0x15, 0x06
 FAIL_WITH, ALLOW = 0x50000, 0x7FFF0000
@@ -14,7 +14,7 @@ FAIL_WITH, ALLOW = 0x50000, 0x7FFF0000
 if __name__ == "__main__":
     steps = [
         (LOAD_NUMBER, 0, 0, 0),
-        (JUMP_IF_EQUAL, 0, 1, IO_URING_SETUP),
+        (JUMP_IF_EQUAL, 0, 1, CALLS[sys.argv[1]]),
         (RETURN, 0, 0, FAIL_WITH | errno.EPERM),
         (RETURN, 0, 0, ALLOW),
     ]
@@ -23,4 +23,4 @@ if __name__ == "__main__":
     prctl, zero = ctypes.CDLL(None).prctl, ctypes.c_ulong(0)
     assert prctl(PR_SET_NO_NEW_PRIVS, ctypes.c_ulong(1), zero, zero, zero) == 0
     assert prctl(PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), program) == 0
-    os.execvp(sys.argv[1], sys.argv[1:])
+    os.execvp(sys.argv[2], sys.argv[2:])
