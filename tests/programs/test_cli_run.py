@@ -85,6 +85,24 @@ def test_a_signal_reaches_the_job_while_its_broker_still_runs(spawn, name):
     assert not is_running(broker) and not leftovers(socket)
 
 
+def test_the_broker_outlives_a_schedulers_warning_to_the_whole_job():
+    script = "kill -USR1 $(ferry stats --json | grep -m1 '\"pid\"' | tr -dc 0-9) && ferry list"
+    assert "CHANNEL" in ok(run(*RUN, "sh", "-c", script))
+
+
+def test_ctrl_c_while_the_broker_starts_keeps_the_job_from_running(spawn):
+    os.mkfifo("slow.ini")
+    keyboard, terminal = os.openpty()
+    command = ["setsid", "--ctty", "--wait", *RUN, "--config", "slow.ini", "touch", "ran"]
+    process = spawn(command, stdin=terminal)
+    with open("slow.ini", "w"):
+        os.write(keyboard, b"\x03")
+        assert os.read(keyboard, 2) == b"^C"
+    assert process.wait(60) == 128 + signal.SIGINT and not Path("ran").exists()
+    os.close(keyboard)
+    os.close(terminal)
+
+
 def test_killing_ferry_run_leaves_nothing(spawn):
     process, job, socket, broker = start_job(spawn, ":")
     process.kill()

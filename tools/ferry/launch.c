@@ -52,6 +52,9 @@ static _Noreturn void become_broker(const struct launch *launch, int ready)
     /* Ctrl-C is for the job, which may need its broker while it cleans up. */
     setpgid(0, 0);
     signal(SIGTTOU, SIG_IGN); /* it may still log to the terminal */
+    /* A scheduler may send its warning of the time limit to each process of the job. */
+    signal(SIGUSR1, SIG_IGN);
+    signal(SIGUSR2, SIG_IGN);
     sigset_t none;
     sigemptyset(&none);
     sigprocmask(SIG_SETMASK, &none, NULL);

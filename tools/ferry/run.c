@@ -88,11 +88,28 @@ static void configure(const struct call *call, struct launch *broker, const stru
         launch_add(broker, "--set", "%s", setting);
 }
 
+/* A job that does not exist yet cannot have had the terminal's Ctrl-C. Returns the signal, or 0. */
+static int take_interruption(void)
+{
+    sigset_t stopping;
+    sigemptyset(&stopping);
+    sigaddset(&stopping, SIGINT);
+    sigaddset(&stopping, SIGQUIT);
+    int number = sigtimedwait(&stopping, NULL, &(struct timespec){0});
+    struct sigaction action;
+    return number > 0 && sigaction(number, NULL, &action) == 0 && action.sa_handler != SIG_IGN
+               ? number
+               : 0;
+}
+
 static int run_job(const struct call *call, struct launch *broker, const sigset_t *signals,
                    const sigset_t *job_mask)
 {
     if (!launch_start(broker))
         return fail("the broker did not start, so %s was not run", call->operands[0]);
+    int interruption = take_interruption();
+    if (interruption)
+        return STATUS_SIGNALLED + interruption;
     setenv("FERRY_SOCKET", broker->socket, true);
     if (!call_has(call, "config") && !call_has(call, "set"))
         unsetenv("FERRY_NAMESPACE"); /* it was meant for another broker */
