@@ -201,7 +201,8 @@ int openat(int folder, const char *path, int flags, ...)
 
 def test_a_killed_recv_leaves_nothing_and_the_message_comes_again(broker, build, tmp_path):
     shim, folder = tmp_path / "mishaps.so", tmp_path / "folder"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim], input=MISHAPS.encode())
+    compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", shim]
+    subprocess.run(compiler, input=MISHAPS.encode(), check=True)
     folder.mkdir()
     source = write(tmp_path / "in", {"w": noise(MIB)})
     ok(broker.ferry("send", "queue/q", source))
@@ -270,8 +271,25 @@ def test_a_folder_that_disagrees_with_its_index_is_refused(broker, tmp_path):
     refused(broker.ferry("send", "topic/model", folder), "line 2")
     index.unlink()
     refused(broker.ferry("send", "topic/model", folder), "shards but no")
-    refused(broker.ferry("send", "topic/model", tmp_path), "no .safetensors file")
+    (tmp_path / "empty").mkdir()
+    refused(broker.ferry("send", "topic/model", tmp_path / "empty"), "no .safetensors file")
     assert broker.stats()["channels"] == []
+
+
+def test_a_folder_or_a_glob_that_is_not_one_model_is_told_what_to_pass(broker, tmp_path):
+    for folder, inner in [("pipeline", "unet"), ("models--org--name", "snapshots/607a")]:
+        (tmp_path / folder / inner).mkdir(parents=True)
+        numbered(tmp_path / folder / inner / "model.safetensors", 1)
+        refused(broker.ferry("send", "topic/t", tmp_path / folder), f"{folder}/{inner}\n")
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/pytorch_model.bin").touch()
+    refused(broker.ferry("send", "topic/t", tmp_path / "old"), "pytorch_model.bin", "save_file()")
+
+    write_folder(tmp_path / "model", LAYERS)
+    shards = sorted(tmp_path.glob("model/*.safetensors"))
+    refused(broker.ferry("send", "topic/t", *shards), "pass the model's folder", status=2)
+    assert broker.stats()["channels"] == []
+    ok(broker.ferry("send", "queue/q", *shards))
 
 
 def test_metadata_from_other_programs_is_kept(broker, build, root, tmp_path):

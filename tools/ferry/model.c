@@ -3,6 +3,8 @@
 #include "tools/ferry/model.h"
 
 #include <dirent.h>
+#include <fnmatch.h>
+#include <glob.h>
 #include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
@@ -155,6 +157,46 @@ static int find(const char *folder, int (*matches)(const struct dirent *), char 
     return count;
 }
 
+static int is_pickled(const struct dirent *entry)
+{
+    return ends_with(entry->d_name, ".bin") || ends_with(entry->d_name, ".pt") ||
+           ends_with(entry->d_name, ".pth") || ends_with(entry->d_name, ".ckpt");
+}
+
+/* Say what the folder is instead: a pipeline, a trainer's output, the hub's cache, an older save.
+ */
+static int refuse_folder(const char *folder)
+{
+    char path[PATH_MAX];
+    static const char *const below[] = {"*", "snapshots/*"};
+    for (size_t i = 0; i < COUNT_OF(below); i++) {
+        glob_t files;
+        snprintf(path, sizeof path, "%s/%s/*.safetensors", folder, below[i]);
+        bool has_files = glob(path, 0, NULL, &files) == 0;
+        if (has_files)
+            fail(
+                "%s holds no .safetensors file, but folders in it do; pass one of them, such as %s",
+                folder, dirname(files.gl_pathv[0]));
+        globfree(&files);
+        if (has_files)
+            return STATUS_FAILED;
+    }
+    if (find(folder, is_pickled, path) > 0)
+        return fail(
+            "%s holds no .safetensors file, only the like of %s; load the model and save it "
+            "with save_pretrained(safe_serialization=True) or safetensors' save_file()",
+            folder, basename(path));
+    return fail("%s holds no .safetensors file; pass a model's folder, as save_pretrained() "
+                "writes it",
+                folder);
+}
+
+bool model_is_shard(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return fnmatch("*[0-9]-of-[0-9]*.safetensors", slash ? slash + 1 : path, 0) == 0;
+}
+
 static int open_folder(struct model *model, const char *folder)
 {
     /* In the order in which transformers looks for them. */
@@ -170,10 +212,8 @@ static int open_folder(struct model *model, const char *folder)
     if (count < 0)
         return fail("cannot read the folder %s: %m; check its permissions", folder);
     if (count == 0)
-        return fail("%s holds no .safetensors file; pass a model's folder, as save_pretrained() "
-                    "writes it",
-                    folder);
-    if (!indexes && strstr(basename(path), "-of-0"))
+        return refuse_folder(folder);
+    if (!indexes && model_is_shard(path))
         return fail("%s holds shards but no model.safetensors.index.json; download that too",
                     folder);
     if (count > 1)

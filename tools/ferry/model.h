@@ -1,6 +1,8 @@
 /* model.h: a model on disk, which is one safetensors file or a Hugging Face folder of shards. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "client/safetensors/safetensors.h"
 
 struct model {
@@ -15,6 +17,9 @@ struct model {
 /** Open a file, a folder or an index, and check every header. Returns an exit status, having said
  * what is wrong. Close the model either way. */
 int model_open(const char *path, struct model *model);
+
+/** Whether the file is named as one shard of a model, as model-00001-of-00004.safetensors is. */
+bool model_is_shard(const char *path);
 
 /** Read tensor i to into[i].data, for each i, advancing the progress bar. */
 int model_read(const struct model *model, const ferry_tensor *into);

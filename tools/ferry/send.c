@@ -157,6 +157,10 @@ static struct sending read_flags(const struct call *call)
         call_refuse(call, "send needs a FILE.safetensors or a model's folder after the channel");
     if (call->operand_count > 2 && call_has(call, "version"))
         call_refuse(call, "--version numbers one file or folder, not %d", call->operand_count - 1);
+    if (call->operand_count > 2 && channel_is(sending.channel, "topic") &&
+        model_is_shard(call->operands[call->operand_count - 1]))
+        call_refuse(call, "each shard would be a version of its own, and replace the one before: "
+                          "pass the model's folder instead of its files");
     if (is_part && !call_has(call, "version"))
         call_refuse(call, "--part needs the --version that the parts belong to");
     if (!is_part && sending.split_dim >= 0)
