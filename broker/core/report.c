@@ -83,6 +83,12 @@ static struct channel *local_source(struct port *port)
     return is_local ? channel_find(port->space, port->channel) : NULL;
 }
 
+/* How old a message was when somebody inspected it says nothing of its receivers. */
+static bool is_timed(const struct port *port)
+{
+    return !(port->settings.flags & FERRY_INSPECT);
+}
+
 void report_retire_client(struct client *client)
 {
     struct traffic *retired = &client->space->retired;
@@ -93,6 +99,8 @@ void report_retire_client(struct client *client)
 
 void report_retire_port(struct port *port)
 {
+    if (!is_timed(port))
+        return;
     struct channel *channel = local_source(port);
     for (int i = 0; i < LATENCY_BUCKETS; i++) {
         uint32_t samples = port->lane->latency[i];
@@ -104,7 +112,7 @@ void report_retire_port(struct port *port)
 
 static void add_lane_totals(struct lane_totals **all, struct traffic *traffic, struct port *port)
 {
-    if (!port->lane)
+    if (!port->lane || !is_timed(port))
         return;
     for (int i = 0; i < LATENCY_BUCKETS; i++)
         traffic->latency[i] += port->lane->latency[i];
@@ -182,6 +190,36 @@ static json_t *report_channel(struct channel *channel, const struct lane_totals 
     return report;
 }
 
+static void add_to(json_t *object, const char *field, uint64_t amount)
+{
+    json_t *sum = json_object_get(object, field);
+    json_integer_set(sum, json_integer_value(sum) + (json_int_t)amount);
+}
+
+/* A message stays in its sender's pool, also after that sender has gone, wherever its home is. */
+static json_t *report_remote_channels(struct space *space)
+{
+    json_t *list = json_array(), *by_name = json_object();
+    for (struct cargo *cargo = space->core->cargoes; cargo; cargo = cargo->hh.next) {
+        struct port *port = cargo->port;
+        if (cargo->key.space != space || !port || !port->party.link ||
+            link_is_local(port->party.link))
+            continue;
+        char name[2 * FERRY_NAME_MAX + 2];
+        snprintf(name, sizeof name, "%s@%s", port->channel, port->home);
+        json_t *entry = json_object_get(by_name, name);
+        if (!entry) {
+            entry = json_pack("{so si si}", "name", text(name), "depth", 0, "bytes", 0);
+            json_object_set(by_name, name, entry);
+            json_array_append_new(list, entry);
+        }
+        add_to(entry, "depth", 1);
+        add_to(entry, "bytes", cargo->body.bytes);
+    }
+    json_decref(by_name);
+    return list;
+}
+
 static json_t *report_totals(const struct space *space, const struct traffic *traffic)
 {
     json_t *buckets = json_array();
@@ -223,10 +261,10 @@ json_t *core_report(struct space *space)
         free(totals);
     }
 
-    json_t *report =
-        json_pack("{s{so so} so so so so s[]}", "broker", "name", text(core->self.name),
-                  "namespace", text(space->name), "totals", report_totals(space, &traffic), "pools",
-                  pools, "clients", clients, "channels", channels, "peers");
+    json_t *report = json_pack(
+        "{s{so so} so so so so so s[]}", "broker", "name", text(core->self.name), "namespace",
+        text(space->name), "totals", report_totals(space, &traffic), "pools", pools, "clients",
+        clients, "channels", channels, "remote_channels", report_remote_channels(space), "peers");
     if (core->io.describe)
         core->io.describe(core->io.context, space->context, report);
     return report;

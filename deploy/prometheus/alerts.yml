@@ -19,7 +19,7 @@ groups:
         expr: increase(ferry_lost_messages_total[10m]) > 0
         labels: {severity: critical}
         annotations:
-          summary: "Messages in {{ $labels.namespace }} were lost with the host that sent them."
+          summary: "Messages in {{ $labels.namespace }} were lost with their source or their mailbox's owner."
 
       - alert: FerryMessagesSetAside
         expr: increase(ferry_set_aside_messages_total[10m]) > 0

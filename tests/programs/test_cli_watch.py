@@ -62,6 +62,30 @@ def test_stats_say_who_holds_the_memory_and_who_holds_up_a_channel(broker, spawn
     assert re.search(r"^host +host +64\.0 MiB +\d\d\.\d MiB", text, re.MULTILINE)
 
 
+def test_stats_show_memory_that_waits_for_a_channel_on_another_broker(brokers, tmp_path):
+    near, far = brokers.cluster(2)
+    ok(near.ferry("send", "queue/q@b1", *[write(tmp_path / "in", {"w": noise(MIB)})] * 2))
+    text = ok(near.ferry("stats"))
+    assert re.search(r"^queue/q@b1 +2 +8\.0\d MiB", text, re.MULTILINE)
+    assert re.search(r"^host .* 0 B of 8\.00 MiB$", text, re.MULTILINE)
+    assert "no receiver" not in text and far.stats()["remote_channels"] == []
+    ok(near.ferry("purge", "queue/q@b1"))
+    wait_until(lambda: near.stats()["remote_channels"] == [], "the memory to come back")
+
+
+def test_stats_name_a_mailbox_whose_sender_waits_for_an_owner(broker, spawn, tmp_path):
+    spawn(["ferry", "send", "mailbox/m", numbered(tmp_path / "in", 1)], env=broker.env)
+    wait_until(lambda: channel(broker, "mailbox/m").get("senders"), "the sender")
+    assert "mailbox/m has no receiver" in ok(broker.ferry("top", "-n", 1))
+
+
+def test_inspecting_adds_no_latency_sample(broker, tmp_path):
+    ok(broker.ferry("send", "queue/q", numbered(tmp_path / "in", 1)))
+    assert "number" in ok(broker.ferry("inspect", "queue/q"))
+    report = broker.stats()
+    assert report["totals"]["latency"] is None and report["channels"][0]["latency"] is None
+
+
 def test_names_stay_text(broker, tmp_path):
     name = "\x1b]0;x\x07\x9b2J\u202e\u540d"
     source = write(tmp_path / "in", {name: noise(1)}, {name: name})
@@ -82,7 +106,8 @@ def test_top_fits_the_terminal_and_follows_the_broker(broker, terminal, tmp_path
     for i in range(20):
         ok(broker.ferry("send", f"topic/{i}", small))
     terminal.type("before=$(stty -g); ferry top -i 0.05; [ $before = $(stty -g) ] && echo same$?")
-    terminal.shows(r"and \d+ more")
+    assert terminal.shows("COPIED\nferry top").splitlines()[23].startswith("ferry top")
+    assert re.search(r"^and \d+ more", terminal.screen(), re.MULTILINE)
 
     large = write(tmp_path / "large", {"w": noise(MIB)})
     ok(broker.ferry("send", "queue/" + "\u540d" * 60 + "-7", large))
@@ -122,7 +147,7 @@ def test_ping_stats_and_doctor_reach_a_peer_and_name_a_dead_one(brokers):
     refused(near.ferry("ping", "b1", "-t", 0.3), "b1")
     result = near.ferry("doctor", "-t", 0.3)
     assert result.returncode == 1
-    assert re.search(r"^failed +peer +b1.*\n +fix: ", result.stdout, re.MULTILINE)
+    assert re.search(r"^failed +peer +.*b1.*\n +fix: ", result.stdout, re.MULTILINE)
 
 
 def test_doctor_works_without_a_broker_and_gives_a_fix_for_each_finding(build, tmp_path):
@@ -139,9 +164,25 @@ def test_doctor_works_without_a_broker_and_gives_a_fix_for_each_finding(build, t
         *("descriptors", "huge pages", "gpus", "provider"),
     }
     assert findings["socket"]["status"] == "failed" and "none.sock" in findings["socket"]["detail"]
+    assert findings["socket"]["fix"].startswith("start `ferryd`")
     assert findings["descriptors"]["status"] == "warning"
     assert "would use" in findings["provider"]["detail"]
     assert all(bool(each["fix"]) == (each["status"] != "ok") for each in findings.values())
+
+
+def findings_of(broker):
+    return {each["check"]: each for each in json.loads(broker.ferry("doctor", "--json").stdout)}
+
+
+@pytest.mark.parametrize("huge_pages", ["auto", "no"])
+def test_doctor_judges_a_pool_by_what_it_has(brokers, tmp_path, huge_pages):
+    (broker,) = brokers.cluster(1, f"[pool.host]\nsize = 16MiB\nhuge_pages = {huge_pages}")
+    source = write(tmp_path / "in", {"w": noise(MIB // 4)})
+    assert findings_of(broker)["pool"]["status"] == "ok"
+    ok(broker.ferry("send", "queue/q", *[source] * 13, "-t", 60))
+    findings, (pool,) = findings_of(broker), broker.stats()["pools"]
+    assert findings["pool"]["status"] == "warning" and pool["used_bytes"] < 14 * MIB
+    assert (findings["huge pages"]["status"] == "ok") == (pool["huge_bytes"] >= 8 * MIB)
 
 
 def test_bench_measures_this_host_and_a_link_beside_their_limits(brokers, spawn):

@@ -1,5 +1,6 @@
 /* doctor.c: ferry doctor, and its checks of the broker and the fabric. Clients do not load
  * libfabric, so only a broker can say which provider works. */
+#include <ctype.h>
 #include <glob.h>
 #include <math.h>
 #include <pthread.h>
@@ -54,20 +55,45 @@ static json_t *ask(const char *socket, double timeout, ferry_client **client, co
     return report;
 }
 
+/* The library's sentence has the cause, and after a colon or a semicolon the fix that suits it. */
+static void explain_silence(json_t *findings, const char *why)
+{
+    const char *joint = strstr(why, "; ") ? strstr(why, "; ") : strstr(why, ": ");
+    if (joint && !islower((unsigned char)joint[2]))
+        joint = NULL; /* what follows is the system's name for the error */
+    char *fix = text_escape(joint ? joint + 2 : "check FERRY_SOCKET, and read the broker's log");
+    found(findings, "socket", VERDICT_FAILED, fix, "%.*s",
+          (int)(joint ? (size_t)(joint - why) : strlen(why)), why);
+    free(fix);
+}
+
+static void check_pool(json_t *findings, const json_t *pool)
+{
+    double used = number_of(pool, "used_bytes"), size = number_of(pool, "size_bytes");
+    double reserved = number_of(pool, "reserved_bytes"), inbound = number_of(pool, "inbound_bytes");
+    double waiting = number_of(pool, "waiting_bytes");
+    /* What is left of the inbound share is of no use to clients. */
+    bool is_full = used + fmax(reserved - inbound, 0) > POOL_FULL_SHARE * size || waiting > 0;
+    found(findings, "pool", is_full ? VERDICT_WARNING : VERDICT_OK,
+          "`ferry stats` shows who holds it; or raise the pool's size", "%s: %s used of %s%s",
+          text_of(pool, "name"), figure_bytes(used).text, figure_bytes(size).text,
+          waiting > 0 ? ", and allocations wait for room" : "");
+}
+
 static void check_broker(json_t *findings, const json_t *report)
 {
     const char *version = text_of(report, "broker.version");
     found(findings, "socket", strcmp(version, ferry_version()) ? VERDICT_WARNING : VERDICT_OK,
           "run a broker and clients of the same version", "broker %s answers, version %s",
           text_of(report, "broker.name"), version);
+    if (json_is_true(member(report, "broker.has_failed_reload")))
+        found(findings, "settings", VERDICT_WARNING,
+              "mend what `ferryd --config FILE --check` names, and send SIGHUP again",
+              "the last reload was refused, and a restart with that file would fail");
     size_t i;
     json_t *item;
-    json_array_foreach (member(report, "pools"), i, item) {
-        double used = number_of(item, "used_bytes"), size = number_of(item, "size_bytes");
-        found(findings, "pool", used > POOL_FULL_SHARE * size ? VERDICT_WARNING : VERDICT_OK,
-              "`ferry stats` shows who holds it; or raise the pool's size", "%s: %s used of %s",
-              text_of(item, "name"), figure_bytes(used).text, figure_bytes(size).text);
-    }
+    json_array_foreach (member(report, "pools"), i, item)
+        check_pool(findings, item);
     json_array_foreach (member(report, "fallbacks"), i, item)
         found(findings, "fallback", VERDICT_WARNING,
               "remove that cause and restart the broker, or accept the slower path", "%s: %s",
@@ -124,7 +150,7 @@ static void try_fabric(json_t *findings, double timeout)
 
 struct probe {
     ferry_client *client;
-    const char *peer;
+    const json_t *peer;
     double timeout, took;
     char *failure;
     pthread_t thread;
@@ -137,11 +163,32 @@ static void *ping_peer(void *context)
     double began = 0;
     for (int trip = 0; trip < 2 && !probe->failure; trip++) { /* the first one dials */
         began = seconds_now();
-        if (ferry_ping(probe->client, probe->peer, ferry_deadline(probe->timeout)) < 0)
+        if (ferry_ping(probe->client, text_of(probe->peer, "name"),
+                       ferry_deadline(probe->timeout)) < 0)
             probe->failure = must(strdup(ferry_last_error()));
     }
     probe->took = seconds_now() - began;
     return NULL;
+}
+
+static void judge_peer(json_t *findings, const struct probe *probe)
+{
+    /* The broker remembers each name that a client has asked for, mistyped ones too. */
+    bool is_hearsay = json_is_false(member(probe->peer, "is_configured")) &&
+                      number_of(probe->peer, "bytes_in") == 0;
+    if (!probe->failure)
+        found(findings, "peer", VERDICT_OK, NULL, "%s answers in %s", text_of(probe->peer, "name"),
+              figure_time(probe->took).text);
+    else if (is_hearsay)
+        found(findings, "peer", VERDICT_WARNING,
+              "a client asked for it, and it has never answered: correct the name after the @, or "
+              "run `ferry doctor` on that host",
+              "%s", probe->failure);
+    else
+        found(findings, "peer", VERDICT_FAILED,
+              "check that its ferryd runs, with the same key and provider, and that its address "
+              "and data_ports are open",
+              "%s", probe->failure);
 }
 
 /* Many at once, so that sixty silent peers cost one timeout and not sixty. */
@@ -151,9 +198,8 @@ static void check_peers(json_t *findings, ferry_client *client, const json_t *pe
         struct probe probes[PINGS_AT_ONCE], *end = probes;
         for (size_t i = first; i < json_array_size(peers) && i < first + PINGS_AT_ONCE;
              i++, end++) {
-            *end = (struct probe){.client = client,
-                                  .peer = text_of(json_array_get(peers, i), "name"),
-                                  .timeout = timeout};
+            *end = (struct probe){
+                .client = client, .peer = json_array_get(peers, i), .timeout = timeout};
             end->has_thread = pthread_create(&end->thread, NULL, ping_peer, end) == 0;
         }
         for (struct probe *probe = probes; probe < end; probe++) {
@@ -161,14 +207,7 @@ static void check_peers(json_t *findings, ferry_client *client, const json_t *pe
                 pthread_join(probe->thread, NULL);
             else
                 ping_peer(probe);
-            if (probe->failure)
-                found(findings, "peer", VERDICT_FAILED,
-                      "check that its ferryd runs, with the same key and provider, and that its "
-                      "address and data_ports are open",
-                      "%s: %s", probe->peer, probe->failure);
-            else
-                found(findings, "peer", VERDICT_OK, NULL, "%s answers in %s", probe->peer,
-                      figure_time(probe->took).text);
+            judge_peer(findings, probe);
             free(probe->failure);
         }
     }
@@ -198,9 +237,7 @@ static int run(const struct call *call)
     if (report)
         check_broker(findings, report);
     else
-        found(findings, "socket", VERDICT_FAILED,
-              "start ferryd, point FERRY_SOCKET at its socket, or use `ferry run -- COMMAND`", "%s",
-              why);
+        explain_silence(findings, why);
     check_host(findings, report);
     if (json_is_object(member(report, "fabric")))
         check_provider(findings, member(report, "fabric"), "the broker uses");

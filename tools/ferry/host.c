@@ -6,6 +6,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -16,6 +17,11 @@
 
 #define DESCRIPTORS_ENOUGH 4000 /* to spare: a thousand clients, with a few each */
 #define LINE_BYTES 512
+#define HUGE_BYTES ((size_t)2 << 20)
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* Linux 6.1 */
+#endif
 
 /* What follows `prefix` on the first line that has it; "" if there is none. */
 static const char *line_after(const char *path, const char *prefix, char line[LINE_BYTES])
@@ -127,26 +133,38 @@ static void check_descriptors(json_t *findings, const json_t *report)
           is_enough ? "" : ", and each client and link takes a few");
 }
 
+/* As the broker gets them: by collapsing shared memory, whatever shmem_enabled says. */
+static bool can_get_huge_page(void)
+{
+    int fd = memfd_create("ferry-doctor", MFD_CLOEXEC);
+    char *room = mmap(NULL, 2 * HUGE_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    char *page = room + -(uintptr_t)room % HUGE_BYTES;
+    bool is_huge =
+        room != MAP_FAILED && ftruncate(fd, HUGE_BYTES) == 0 &&
+        mmap(page, HUGE_BYTES, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == page &&
+        pwrite(fd, "", 1, 0) == 1 && madvise(page, HUGE_BYTES, MADV_COLLAPSE) == 0;
+    if (room != MAP_FAILED)
+        munmap(room, 2 * HUGE_BYTES);
+    if (fd >= 0)
+        close(fd);
+    return is_huge;
+}
+
 static void check_huge_pages(json_t *findings, const json_t *report)
 {
-    char line[LINE_BYTES];
-    const char *modes = line_after("/sys/kernel/mm/transparent_hugepage/shmem_enabled", "", line);
-    double reserved = number_after("/proc/meminfo", "HugePages_Free:", 0) * 1024 *
-                      number_after("/proc/meminfo", "Hugepagesize:", 0);
-    double page_bytes = number_of(json_array_get(member(report, "pools"), 0), "page_bytes");
-    if (page_bytes > (double)getpagesize())
-        found(findings, "huge pages", VERDICT_OK, NULL, "the host pool has pages of %s",
-              figure_bytes(page_bytes).text);
-    else if (*modes && !strstr(modes, "[never]") && !strstr(modes, "[deny]"))
+    static const char fix[] = "in the host pool, set huge_pages = auto on Linux 6.1 or later, or "
+                              "reserve vm.nr_hugepages and set huge_pages = 2MiB";
+    const json_t *pool = json_array_get(member(report, "pools"), 0);
+    double huge = number_of(pool, "huge_bytes"), committed = number_of(pool, "committed_bytes");
+    if (committed >= HUGE_BYTES)
+        found(findings, "huge pages", 2 * huge >= committed ? VERDICT_OK : VERDICT_WARNING, fix,
+              "%s of the %s that the host pool has taken", figure_bytes(huge).text,
+              figure_bytes(committed).text);
+    else if (can_get_huge_page())
         found(findings, "huge pages", VERDICT_OK, NULL, "transparent ones serve shared memory");
-    else if (reserved > 0 && !report)
-        found(findings, "huge pages", VERDICT_OK, NULL, "%s are reserved and free",
-              figure_bytes(reserved).text);
     else
-        found(findings, "huge pages", VERDICT_WARNING,
-              "write advise to /sys/kernel/mm/transparent_hugepage/shmem_enabled, or reserve "
-              "vm.nr_hugepages and set huge_pages = 2MiB in [pool.host]",
-              "none for shared memory, so a pool is slower to map and to touch");
+        found(findings, "huge pages", VERDICT_WARNING, fix,
+              "no transparent ones for shared memory, so a pool is slower to map and to touch");
 }
 
 static void check_gpus(json_t *findings, const json_t *report)

@@ -7,7 +7,6 @@
 #include "tools/ferry/text.h"
 #include "tools/ferry/view.h"
 
-#define ROWS 20
 #define RATE_SECONDS_MAX 5
 
 /* An idle broker takes no samples, so its rates reach back to whenever it was last asked. */
@@ -46,7 +45,7 @@ static int run_stats(const struct call *call)
         print_json(report, 2);
     else
         view_print(stdout, report, terminal_columns(stdout),
-                   call_has(call, "all") ? SIZE_MAX : ROWS);
+                   call_has(call, "all") ? SIZE_MAX : VIEW_ROWS, 0);
     json_decref(report);
     return STATUS_DONE;
 }

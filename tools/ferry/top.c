@@ -16,7 +16,6 @@
 
 #define PATIENCE_SECONDS 2.0
 #define INTERVAL_SECONDS_MIN 0.05
-#define ROWS_IN_A_LOG 20
 
 struct top {
     const char *broker;
@@ -67,32 +66,14 @@ static void refresh(struct top *top)
     }
 }
 
-static void print_frame(const struct top *top, FILE *out, int width, size_t rows)
+/* A `height` of 0 is that of a log, which has no end. */
+static void print_frame(const struct top *top, FILE *out, size_t height)
 {
+    int width = terminal_columns(stdout);
     if (top->report)
-        view_print(out, top->report, width, rows);
+        view_print(out, top->report, width, height ? 1 : VIEW_ROWS, height);
     else
         text_print_wrapped(out, top->failure, 0, 0, width ? width : INT16_MAX);
-}
-
-/* The frame with the most rows that fit, or with one of each if none does. The caller frees it. */
-static char *fit_frame(const struct top *top, int width, int height)
-{
-    for (int rows = height;;) {
-        char *frame;
-        size_t length;
-        FILE *out = must(open_memstream(&frame, &length));
-        print_frame(top, out, width, (size_t)rows);
-        fclose(out);
-        int excess = -height;
-        for (size_t i = 0; i < length; i++)
-            excess += frame[i] == '\n';
-        if (excess <= 0 || rows == 1)
-            return frame;
-        free(frame);
-        int fewer = 1 + excess / 6; /* a row costs at most six lines */
-        rows = rows > fewer ? rows - fewer : 1;
-    }
 }
 
 static void draw(const struct top *top)
@@ -100,7 +81,11 @@ static void draw(const struct top *top)
     struct winsize size = {0};
     ioctl(STDOUT_FILENO, TIOCGWINSZ, &size);
     int height = size.ws_row ? size.ws_row : 24;
-    char *frame = fit_frame(top, terminal_columns(stdout), height);
+    char *frame;
+    size_t bytes;
+    FILE *out = must(open_memstream(&frame, &bytes));
+    print_frame(top, out, (size_t)height);
+    fclose(out);
     const char *line = frame;
     for (int row = 1; row <= height; row++) {
         int length = (int)strcspn(line, "\n");
@@ -170,7 +155,7 @@ static int run(const struct call *call)
         if (top.has_screen)
             draw(&top);
         else
-            print_frame(&top, stdout, terminal_columns(stdout), ROWS_IN_A_LOG);
+            print_frame(&top, stdout, 0);
         if (--frames == 0 || !pause_until(&top, seconds_now() + interval))
             break;
         if (!top.has_screen)

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "tools/ferry/report.h"
+#include "tools/ferry/settings.h"
 #include "tools/ferry/table.h"
 #include "tools/ferry/text.h"
 
@@ -14,7 +15,6 @@ struct view {
     FILE *out;
     const json_t *report;
     int width;
-    size_t rows;
 };
 
 __attribute__((format(printf, 2, 3))) static void say(const struct view *view, const char *format,
@@ -66,6 +66,8 @@ static void print_summary(const struct view *view)
         figure_bytes(number_of(report, "totals.copied_bytes")).text, figure_bytes(staged).text,
         figure_count(number_of(report, "totals.lost_total")).text,
         figure_count(number_of(report, "totals.set_aside_total")).text);
+    if (json_is_true(member(report, "broker.has_failed_reload")))
+        say(view, "the last reload was refused, so older settings are in force");
     if (*text_of(report, "fabric.provider"))
         say(view, "fabric %s at %s", text_of(report, "fabric.provider"),
             text_of(report, "fabric.address"));
@@ -76,10 +78,11 @@ static void print_summary(const struct view *view)
 /* ---- One table for each list of the report -------------------------------------------------- */
 
 struct section {
-    const char *list, *alignment;
+    const char *list, *further_list; /* the second may be NULL */
+    const char *alignment;
     const char *titles[TABLE_COLUMNS_MAX];
     void (*add_row)(struct table *table, const json_t *item);
-    double (*weight)(const json_t *item); /* the heaviest come first; NULL keeps all, in order */
+    double (*weight)(const json_t *item); /* the heaviest come first; NULL shows all, by name */
     void (*remark)(const struct view *view, const json_t *item);
 };
 
@@ -91,6 +94,11 @@ static void add_pool(struct table *table, const json_t *pool)
     add_bytes(table, pool, "used_bytes");
     table_add(table, "%.0f%%", size > 0 ? 100 * number_of(pool, "used_bytes") / size : 0);
     add_bytes(table, pool, "largest_free_bytes");
+    double reserved = number_of(pool, "reserved_bytes"), inbound = number_of(pool, "inbound_bytes");
+    if (reserved > 0 || inbound > 0)
+        table_add(table, "%s of %s", figure_bytes(inbound).text, figure_bytes(reserved).text);
+    else
+        table_add(table, "-");
 }
 
 static void remark_on_pool(const struct view *view, const json_t *pool)
@@ -120,10 +128,12 @@ static double weigh_channel(const json_t *channel)
 static void remark_on_channel(const struct view *view, const json_t *channel)
 {
     const char *name = text_of(channel, "name"), *holder = text_of(channel, "held_by");
+    bool is_wanted = number_of(channel, "depth") > 0 ||
+                     (channel_is(name, "mailbox") && number_of(channel, "senders") > 0);
     if (*holder)
         say(view, "%s waits for %s", name, holder);
-    else if (number_of(channel, "depth") > 0 && number_of(channel, "receivers") == 0 &&
-             strncmp(name, "topic/", strlen("topic/")) != 0)
+    else if (is_wanted && member(channel, "receivers") && number_of(channel, "receivers") == 0 &&
+             !channel_is(name, "topic"))
         say(view, "%s has no receiver", name);
 }
 
@@ -172,59 +182,117 @@ static void remark_on_peer(const struct view *view, const json_t *peer)
 }
 
 static const struct section sections[] = {
-    {"pools",
-     "llrrrr",
-     {"POOL", "DEVICE", "SIZE", "USED", "USE", "LARGEST FREE"},
-     add_pool,
-     NULL,
-     remark_on_pool},
-    {"channels",
-     "lrrrrrr",
-     {"CHANNEL", "DEPTH", "BYTES", "MSG/S", "RATE", "P50", "P99"},
-     add_channel,
-     weigh_channel,
-     remark_on_channel},
-    {"clients",
-     "lrrrrr",
-     {"CLIENT", "PID", "ALLOCATED", "HELD", "SENT", "COPIED"},
-     add_client,
-     weigh_client,
-     NULL},
-    {"peers",
-     "lllrrrr",
-     {"PEER", "STATE", "BY", "RATE IN", "RATE OUT", "IN", "OUT"},
-     add_peer,
-     weigh_peer,
-     remark_on_peer},
+    {.list = "pools",
+     .alignment = "llrrrrr",
+     .titles = {"POOL", "DEVICE", "SIZE", "USED", "USE", "LARGEST FREE", "INBOUND"},
+     .add_row = add_pool,
+     .remark = remark_on_pool},
+    {.list = "channels",
+     .further_list = "remote_channels",
+     .alignment = "lrrrrrr",
+     .titles = {"CHANNEL", "DEPTH", "BYTES", "MSG/S", "RATE", "P50", "P99"},
+     .add_row = add_channel,
+     .weight = weigh_channel,
+     .remark = remark_on_channel},
+    {.list = "clients",
+     .alignment = "lrrrrr",
+     .titles = {"CLIENT", "PID", "ALLOCATED", "HELD", "SENT", "COPIED"},
+     .add_row = add_client,
+     .weight = weigh_client},
+    {.list = "peers",
+     .alignment = "lllrrrr",
+     .titles = {"PEER", "STATE", "BY", "RATE IN", "RATE OUT", "IN", "OUT"},
+     .add_row = add_peer,
+     .weight = weigh_peer,
+     .remark = remark_on_peer},
 };
 
-static void print_section(const struct view *view, const struct section *section)
+/* A section's items, heaviest first, and how many of them get a row. */
+struct listing {
+    const struct section *section;
+    const json_t **items;
+    size_t count, shown;
+};
+
+static struct listing list_section(const json_t *report, const struct section *section)
 {
-    const json_t *list = member(view->report, section->list);
-    size_t count = json_array_size(list);
-    if (count == 0)
+    json_t *list = must(json_array());
+    json_array_extend(list, member(report, section->list));
+    if (section->further_list)
+        json_array_extend(list, member(report, section->further_list));
+    struct listing listing = {section, report_sort(list, section->weight), json_array_size(list),
+                              0};
+    json_decref(list);
+    return listing;
+}
+
+static void print_listing(const struct view *view, const struct listing *listing)
+{
+    const struct section *section = listing->section;
+    if (listing->count == 0)
         return;
-    size_t shown = section->weight && view->rows < count ? view->rows : count;
-    const json_t **items = report_sort(list, section->weight);
     struct table table = table_start(section->alignment, section->titles);
-    for (size_t i = 0; i < shown; i++) {
-        const json_t *item = section->weight ? items[i] : json_array_get(list, i);
-        table_add(&table, "%s", text_of(item, "name"));
-        section->add_row(&table, item);
+    for (size_t i = 0; i < listing->shown; i++) {
+        table_add(&table, "%s", text_of(listing->items[i], "name"));
+        section->add_row(&table, listing->items[i]);
     }
     fputc('\n', view->out);
     table_finish(&table, view->out, view->width);
-    if (shown < count)
-        say(view, "and %zu more", count - shown);
-    for (size_t i = 0; section->remark && i < shown; i++)
-        section->remark(view, items[i]);
-    free(items);
+    if (listing->shown < listing->count)
+        say(view, "and %zu more", listing->count - listing->shown);
+    for (size_t i = 0; section->remark && i < listing->shown; i++)
+        section->remark(view, listing->items[i]);
 }
 
-void view_print(FILE *out, const json_t *report, int width, size_t rows)
+static void print_all(const struct view *view, const struct listing *listings)
 {
-    struct view view = {out, report, width, rows};
-    print_summary(&view);
+    print_summary(view);
     for (size_t i = 0; i < COUNT_OF(sections); i++)
-        print_section(&view, &sections[i]);
+        print_listing(view, &listings[i]);
+}
+
+static size_t count_lines(struct view view, const struct listing *listings)
+{
+    char *text;
+    size_t length, lines = 0;
+    view.out = must(open_memstream(&text, &length));
+    print_all(&view, listings);
+    fclose(view.out);
+    for (size_t i = 0; i < length; i++)
+        lines += text[i] == '\n';
+    free(text);
+    return lines;
+}
+
+/* The tables take a row each in turn, until none has a further one that fits. */
+static void grow(const struct view *view, struct listing *listings, size_t height)
+{
+    for (bool has_grown = true; has_grown;) {
+        has_grown = false;
+        for (struct listing *each = listings; each < listings + COUNT_OF(sections); each++) {
+            if (each->shown == each->count)
+                continue;
+            each->shown++;
+            if (count_lines(*view, listings) <= height)
+                has_grown = true;
+            else
+                each->shown--;
+        }
+    }
+}
+
+void view_print(FILE *out, const json_t *report, int width, size_t rows, size_t height)
+{
+    struct view view = {out, report, width};
+    struct listing listings[COUNT_OF(sections)];
+    for (size_t i = 0; i < COUNT_OF(sections); i++) {
+        struct listing *each = &listings[i];
+        *each = list_section(report, &sections[i]);
+        each->shown = sections[i].weight && rows < each->count ? rows : each->count;
+    }
+    if (height)
+        grow(&view, listings, height);
+    print_all(&view, listings);
+    for (size_t i = 0; i < COUNT_OF(sections); i++)
+        free(listings[i].items);
 }
