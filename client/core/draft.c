@@ -178,8 +178,8 @@ static int build(ferry_message *draft, const ferry_layout *layout, int64_t deadl
     if (layout->metadata_bytes > FERRY_SKELETON_MAX || most_bytes > FERRY_SKELETON_MAX)
         return fail(-EMSGSIZE, "the names, shapes and metadata are past the limit of 256 MiB: send "
                                "large metadata as a uint8 tensor, or split the message");
-    if (!message_reserve(draft, skeletons, most_bytes) || !message_reserve(draft, parts, 1) ||
-        !message_reserve(draft, tensors, layout->count) ||
+    if (!message_reserve(draft, skeletons, align_up(most_bytes, 8)) ||
+        !message_reserve(draft, parts, 1) || !message_reserve(draft, tensors, layout->count) ||
         !message_reserve(draft, addresses, layout->count) ||
         !message_reserve(draft, pieces, most_pieces))
         return fail_out_of_memory();

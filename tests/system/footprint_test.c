@@ -159,7 +159,7 @@ static void reach_high_water(ferry_client *client, ferry_sender *sender, ferry_r
         ferry_release(received[i], NULL);
         ferry_release(drafts[i], NULL);
     }
-    /* Released messages serve again in either role, and a draft needs the more room. */
+    /* Released messages serve again in either role, and only a draft has pieces. */
     for (size_t i = 0; i < COUNT_OF(drafts); i++) {
         drafts[i] = pattern_draft(client, 0, i);
         received[i] = pattern_draft(client, 0, i);
