@@ -51,7 +51,6 @@ add_test_folder(system tensorferry)
 target_link_libraries(loop_test PRIVATE ferry_daemon)
 target_link_libraries(params_kernels_test PRIVATE ferry_params_kernels)
 target_link_libraries(params_plan_test PRIVATE ferry_params tensorferry)
-target_sources(params_plan_test PRIVATE ../client/core/error.c)
 target_sources(copy_test PRIVATE ../client/core/copy_host.c ../client/core/copy_rows.c
                                  ../client/core/copy_threads.c)
 

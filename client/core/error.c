@@ -5,13 +5,11 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "tensorferry.h"
-
 #define ERROR_BYTES 1024
 
 static _Thread_local char last_error[ERROR_BYTES];
 
-void error_set(const char *format, ...)
+void ferry_set_error(const char *format, ...)
 {
     char text[ERROR_BYTES];
     va_list arguments;

@@ -269,7 +269,7 @@ static void batch_close(struct fetch *fetch, struct batch *batch)
         char reason[2 * NOTICE_BYTES] = "";
         strncat(reason, ferry_last_error(), sizeof reason - 1);
         rpc_end(fetch->client, &batch->call, batch->copy_count ? FERRY_NOW : fetch->deadline);
-        error_set("%s", reason);
+        ferry_set_error("%s", reason);
     }
     if (batch->window) {
         client_lock(fetch->client);

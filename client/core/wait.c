@@ -235,7 +235,7 @@ static int make_poll_fd(struct port *port)
         epoll_ctl(fd, EPOLL_CTL_ADD, port->client->socket,
                   &(struct epoll_event){.events = EPOLLRDHUP}) < 0) {
         code = -errno;
-        error_set("cannot make a descriptor to poll: %s", strerror(errno));
+        ferry_set_error("cannot make a descriptor to poll: %s", strerror(errno));
         close_fd(&fd);
     }
     port->poll_fd = fd;

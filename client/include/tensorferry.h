@@ -62,6 +62,10 @@ const char *ferry_version(void);
 /** Why this thread's last failed call failed. Valid until its next failure. */
 const char *ferry_last_error(void);
 
+/** For libraries built on this one: set this thread's ferry_last_error() as printf() would, to at
+ * most 1,023 bytes. The arguments may include ferry_last_error() itself. */
+void ferry_set_error(const char *format, ...);
+
 /** The deadline `seconds` from now; FERRY_FOREVER if `seconds` is negative or infinite. */
 int64_t ferry_deadline(double seconds);
 

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/core/error.h"
+#include "client/params/failure.h"
 #include "client/params/launch.h"
 #include "common/cuda/driver.h"
 

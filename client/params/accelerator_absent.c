@@ -2,8 +2,8 @@
  * past accelerator_open(). */
 #include <errno.h>
 
-#include "client/core/error.h"
 #include "client/params/accelerator.h"
+#include "client/params/failure.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 /* NOLINTBEGIN(misc-unused-parameters) */

@@ -16,7 +16,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "client/core/error.h"
+#include "client/params/failure.h"
 #include "client/params/store.h"
 #include "client/safetensors/safetensors.h"
 

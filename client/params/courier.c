@@ -10,8 +10,8 @@
 #include <sys/eventfd.h>
 #include <utlist.h>
 
-#include "client/core/error.h"
 #include "client/params/accelerator.h"
+#include "client/params/failure.h"
 #include "client/params/trainer.h"
 
 #define GOODBYE_SECONDS 2.0
@@ -461,7 +461,7 @@ void courier_say_goodbye(ferry_params_trainer *trainer, int status)
         ferry_receiver_close(link->lifeline);
         ferry_sender_close(link->sender);
     }
-    error_set("%s", cause);
+    ferry_set_error("%s", cause);
 }
 
 void *courier_run(void *argument)
@@ -494,7 +494,7 @@ void *courier_run(void *argument)
         abandon(trainer, &trainer->links[i].unsent);
         abandon(trainer, &trainer->links[i].sent);
     }
-    error_set("%s", trainer->cause);
+    ferry_set_error("%s", trainer->cause);
     pthread_cond_broadcast(&trainer->changed);
     pthread_mutex_unlock(&trainer->lock);
 

@@ -8,7 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "client/core/error.h"
+#include "client/params/failure.h"
 #include "client/params/trainer.h"
 
 #define ATTEMPT_SECONDS 0.5

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/core/error.h"
+#include "client/params/failure.h"
 
 #define SLICE_BYTES_DEFAULT (UINT64_C(4) << 20)
 /* Below this, one more message costs more than one more server saves. */

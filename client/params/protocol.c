@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "client/core/error.h"
+#include "client/params/failure.h"
 
 #define ERRNO_MAX 4095
 
@@ -89,5 +89,5 @@ void protocol_answer(ferry_client *client, ferry_message *request, struct answer
     }
     ferry_release(request, stream);
     if (answer.status < 0)
-        error_set("%s", cause); /* for the next trainer's answer */
+        ferry_set_error("%s", cause); /* for the next trainer's answer */
 }

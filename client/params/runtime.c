@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
-#include "client/core/error.h"
+#include "client/params/failure.h"
 
 #define SECOND (1000 * MILLISECONDS)
 

@@ -13,7 +13,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "client/core/error.h"
+#include "client/params/failure.h"
 #include "client/params/store.h"
 
 #define DEFAULT_THREADS_MAX 8

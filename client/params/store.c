@@ -12,7 +12,7 @@
 #include <string.h>
 #include <utlist.h>
 
-#include "client/core/error.h"
+#include "client/params/failure.h"
 
 /* Larger results leave the cache before they are read, so they are not written through it. */
 #define CACHED_GROUP_BYTES_MAX (UINT64_C(8) << 20)

@@ -13,8 +13,8 @@
 #include <unistd.h>
 #include <utlist.h>
 
-#include "client/core/error.h"
 #include "client/params/accelerator.h"
+#include "client/params/failure.h"
 
 #define GPU_SLICE_BYTES (UINT64_C(64) << 20)
 

@@ -4,8 +4,8 @@
 #include <unistd.h>
 #include <utlist.h>
 
-#include "client/core/error.h"
 #include "client/params/accelerator.h"
+#include "client/params/failure.h"
 #include "client/params/trainer.h"
 
 #define INTERRUPT_CHECK_SECONDS 0.1

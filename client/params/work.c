@@ -9,7 +9,7 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "client/core/error.h"
+#include "client/params/failure.h"
 #include "client/params/runtime.h"
 
 /* Waking a thread costs more than this many additions. */
