@@ -127,7 +127,7 @@ struct lane {
     _Atomic uint64_t max_bytes;
     _Atomic uint64_t accepted; /* by the home, of the messages sent */
     _Atomic uint64_t lost;     /* of those, how many never reached it */
-    _Atomic uint64_t refused;  /* the serial of a want, or the ask, that the home has put off */
+    _Atomic uint64_t refused;  /* the serial of a want, or of an ask, that the home has put off */
 
     /* Room in the channel: given by the broker, and used or taken back by compare-and-swap. */
     alignas(64) _Atomic uint32_t credits;
@@ -138,7 +138,8 @@ struct lane {
     _Atomic uint32_t is_finishing;
     _Atomic uint32_t has_requests; /* direct lanes: the back ring may be in use */
     struct want want;
-    _Atomic uint64_t asked; /* messages that it wishes to have taken */
+    _Atomic uint64_t asked;      /* messages that it wishes to have taken */
+    _Atomic uint64_t ask_serial; /* raised after `asked` is, so that no old answer passes for new */
     alignas(64) _Atomic uint32_t latency[LATENCY_BUCKETS]; /* by log2 of nanoseconds in transit */
 
     struct notice fault;  /* fails one call */

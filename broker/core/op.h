@@ -38,7 +38,7 @@ enum op_type {
     OP_ACCEPTED, /* status.count: further puts */
     OP_OUTCOME,  /* outcome of the cargo `id` */
     OP_DELIVER,  /* message: one part of the handout `id` */
-    OP_EMPTY,    /* nothing can be delivered for now */
+    OP_EMPTY,    /* ask.serial: nothing can be delivered for now */
     OP_END,      /* the queue has ended, or the finish is accepted */
     OP_FAULT,    /* status.flag: final; annex: why */
     OP_PAIR,     /* pair: this local sender and that local owner should have a direct lane */
@@ -98,7 +98,7 @@ struct op {
         } room;
         struct {
             uint64_t limit;
-            uint32_t wants_answer;
+            uint64_t serial; /* for OP_EMPTY to repeat; 0 if no answer is wanted */
         } ask;
         struct {
             uint64_t id;

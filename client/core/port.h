@@ -59,7 +59,7 @@ struct port {
     /* A receiver. */
     bool is_on_demand, lands;
     ferry_device landing;
-    uint64_t asked;
+    uint64_t asked, ask_serial;
     ferry_message *unfinished; /* taken by a receive that then timed out */
 
     char channel[2 * FERRY_NAME_MAX + 2];

@@ -45,6 +45,8 @@ static void set_ask(struct port *port, uint64_t count)
     port->asked = port->brokered.reader.taken + count;
     client_lock(port->client);
     atomic_store(&port->brokered.lane->asked, port->asked);
+    if (count)
+        atomic_store(&port->brokered.lane->ask_serial, ++port->ask_serial);
     endpoint_wake(&port->brokered);
     client_unlock(port->client);
 }
@@ -74,7 +76,7 @@ void recv_give_up(struct port *port)
 bool recv_is_answered(struct port *port)
 {
     struct lane *lane = port->brokered.lane;
-    return !port->is_on_demand || lane->is_unlinked || lane->refused == port->asked;
+    return !port->is_on_demand || lane->is_unlinked || lane->refused == port->ask_serial;
 }
 
 static void note_latency(struct port *port, int64_t sent_at)
@@ -168,8 +170,9 @@ int ferry_recv(ferry_receiver *receiver, int64_t deadline, ferry_message **messa
             continue;
         if (code == -ETIMEDOUT)
             code = port_timed_out(port, "no message has come");
-        /* One who only tries will be back. Any other leaves the next message to those who wait. */
-        if (!patience.only_tries)
+        /* One who only tries will be back. Any other leaves the next message to those who wait.
+         * A topic has no line to keep a place in, and the version set aside would grow stale. */
+        if (!patience.only_tries || (port->kind == KIND_TOPIC && !port->armed_in))
             recv_give_up(port);
         return code;
     }

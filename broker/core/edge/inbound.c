@@ -262,10 +262,11 @@ static bool is_on_demand(const struct port *port)
            (port->kind != KIND_MAILBOX && !port->settings.prefetch);
 }
 
-void inbound_answer_ask(struct port *port)
+void inbound_answer_ask(struct port *port, uint64_t serial)
 {
-    if (port->lane && !port_is_sender(port) && port->asked > port->taken) {
-        atomic_store(&port->lane->refused, port->asked);
+    if (port->lane && !port_is_sender(port) && port->asked > port->taken &&
+        serial == port->ask_serial) {
+        atomic_store(&port->lane->refused, serial);
         port_wake(port);
     }
 }
@@ -290,13 +291,14 @@ static void ask(struct port *port)
     /* A caller that only tries need not wait out its grace for a long pull or a limit. */
     if (port->is_held_up ||
         (port->arriving_count && owner_of(port->arriving.next, struct delivery, node)->is_slow))
-        inbound_answer_ask(port);
+        inbound_answer_ask(port, port->ask_serial);
 
     uint64_t limit = port->received + least(allowance, slots);
-    if (limit == port->limit)
+    if (limit == port->limit && port->ask_serial == port->sent_ask_serial)
         return;
     port->limit = limit;
-    party_send(&port->party, (struct op){.type = OP_ASK, .ask = {limit, is_on_demand(port)}}, NULL);
+    port->sent_ask_serial = port->ask_serial;
+    party_send(&port->party, (struct op){.type = OP_ASK, .ask = {limit, port->ask_serial}}, NULL);
 }
 
 void inbound_advance(struct port *port)
@@ -358,10 +360,10 @@ bool inbound_poll(struct port *port)
         }
     }
     if (!port_is_sender(port)) {
+        uint64_t serial = atomic_load(&port->lane->ask_serial);
         uint64_t asked = atomic_load(&port->lane->asked), taken = atomic_load(&ring->taken);
-        if (asked < port->asked)
-            atomic_store(&port->lane->refused, 0);
-        has_news |= asked != port->asked || taken != port->taken;
+        has_news |= serial != port->ask_serial || asked != port->asked || taken != port->taken;
+        port->ask_serial = serial;
         port->asked = asked;
         port->taken = taken;
     }

@@ -356,7 +356,7 @@ static void receive(struct party *party, const struct op *op, struct annex *anne
         inbound_deliver(port, &op->message, annex);
         break;
     case OP_EMPTY:
-        inbound_answer_ask(port);
+        inbound_answer_ask(port, op->ask.serial);
         break;
     case OP_END:
         port->has_ended = true;

@@ -53,8 +53,8 @@ struct port {
     struct delivery *assembling, *cached;
     struct list arriving, published, caching;
     uint64_t arriving_count, unsettled;
-    uint64_t received, limit; /* on this link */
-    uint64_t asked, taken;    /* as last read from the lane */
+    uint64_t received, limit, sent_ask_serial; /* on this link */
+    uint64_t asked, ask_serial, taken;         /* as last read from the lane */
     bool is_held_up, has_had_request;
 
     /* direct.c */
@@ -122,7 +122,7 @@ void outbound_release(struct cargo *cargo);
 bool inbound_poll(struct port *port);
 void inbound_deliver(struct port *port, const struct op_message *message, struct annex *annex);
 void inbound_advance(struct port *port);
-void inbound_answer_ask(struct port *port);
+void inbound_answer_ask(struct port *port, uint64_t serial);
 void inbound_unlinked(struct port *port);
 
 /** Give back what the client has not taken. */

@@ -45,7 +45,8 @@ static void channel_serve(struct task *task)
     for (struct list *node; (node = list_pop(&channel->newly_asking));) {
         struct member *receiver = owner_of(node, struct member, newly_asking);
         if (receiver->delivered < receiver->limit)
-            member_send(receiver, (struct op){.type = OP_EMPTY}, NULL);
+            member_send(receiver, (struct op){.type = OP_EMPTY, .ask.serial = receiver->ask_serial},
+                        NULL);
     }
     admission_serve(channel);
 
@@ -412,7 +413,8 @@ static void home_ask(struct member *receiver, const struct op *op)
     if (receiver->is_closed)
         return;
     receiver->limit = op->ask.limit;
-    if (op->ask.wants_answer)
+    receiver->ask_serial = op->ask.serial;
+    if (op->ask.serial)
         list_append(&receiver->channel->newly_asking, &receiver->newly_asking);
     if (receiver->flags & FERRY_INSPECT)
         inspection_continue(receiver);

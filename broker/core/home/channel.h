@@ -87,7 +87,7 @@ struct member {
     struct list wanting, credited, putting;
 
     /* A receiver. */
-    uint64_t limit, delivered;
+    uint64_t limit, delivered, ask_serial;
     bool saw_end;
     struct list asking, newly_asking;
     struct entry *owed;   /* topics: the next version for it */
