@@ -176,11 +176,12 @@ static bool is_within_quota(const struct claim *claim, const struct pool *pool, 
     return !quota || claim->client->allocated_bytes[pool->index] + bytes <= quota;
 }
 
-/* Clients leave the inbound share alone, except that one message may always fill the pool. */
+/* Clients leave the inbound share alone, except that one message may always fill the pool. Retained
+ * versions do not count against it, since they go only when that message has come. */
 static bool spares_inbound_share(const struct pool *pool, uint64_t bytes)
 {
     return pool->client_bytes + bytes + pool->config.inbound_bytes <= pool_bytes(pool) ||
-           pool->client_bytes - pool->extent_bytes <= pool_bytes(pool) / 16;
+           pool->client_bytes - pool->extent_bytes <= pool->kept_bytes + pool_bytes(pool) / 16;
 }
 
 static struct range *take(struct claim *claim, struct pool *pool, uint64_t bytes, bool is_extent)
@@ -227,6 +228,14 @@ static bool take_room(struct claim *claim)
     return true;
 }
 
+/* Nothing but extents and retained versions is left to wait for, and the versions split the pool.
+ */
+static bool is_split_for_good(const struct pool *pool, uint64_t bytes)
+{
+    return pool->kept_bytes && pool->ranges.used_bytes - pool->extent_bytes <= pool->kept_bytes &&
+           bytes > ranges_largest_free(&pool->ranges) && bytes > cargo_widest_unkept(pool);
+}
+
 static bool can_never_fit(const struct claim *claim, struct sentence *reason)
 {
     const char *broker = claim->space->core->self.name;
@@ -240,7 +249,7 @@ static bool can_never_fit(const struct claim *claim, struct sentence *reason)
                          "%s: raise size in [pool.%s]",
                          size_text(bytes).text, bytes, pool->name, broker,
                          size_text(pool_bytes(pool)).text, pool->name);
-        else if (bytes > pool_bytes(pool) - pool->kept_bytes)
+        else if (bytes > pool_bytes(pool) - pool->kept_bytes || is_split_for_good(pool, bytes))
             *reason = sentence("the message needs %s, which cannot fit beside the %s that %.100s "
                                "retains in pool %s (%s) of broker %s: raise size in [pool.%s], or "
                                "retain fewer versions",
@@ -381,11 +390,18 @@ struct sentence claim_explain(const struct claim *claim)
                         "max_client_bytes in [namespace.%s]",
                         size_text(claim->client->allocated_bytes[pool->index]).text, pool->name,
                         claim->space->name);
-    bool is_share = ranges_largest_free(&pool->ranges) >= part->bytes;
+    uint64_t gap = ranges_largest_free(&pool->ranges);
+    struct sentence detail = {""};
+    if (pool->kept_bytes)
+        detail = sentence(" (%s retained by %.60s)", size_text(pool->kept_bytes).text,
+                          cargo_largest_keeper(claim->space));
+    if (gap >= part->bytes)
+        detail = sentence("%s and a share is kept for messages from other hosts", detail.text);
+    else if (pool_bytes(pool) - pool->ranges.used_bytes >= part->bytes)
+        detail = sentence("%s and the largest gap is %s", detail.text, size_text(gap).text);
     return sentence("pool %s of broker %s has no room for %s: %s of %s are in use%s%s. Receive and "
                     "release messages, or raise size in [pool.%s]",
                     pool->name, claim->space->core->self.name, size_text(part->bytes).text,
                     size_text(pool->ranges.used_bytes).text, size_text(pool_bytes(pool)).text,
-                    is_share ? " and a share is kept for messages from other hosts" : "",
-                    clients_name_holders(claim->space, pool->index).text, pool->name);
+                    detail.text, clients_name_holders(claim->space, pool->index).text, pool->name);
 }

@@ -85,6 +85,37 @@ const char *cargo_largest_keeper(struct space *space)
     return largest ? largest->port->channel : "a topic";
 }
 
+static int by_offset(const void *left, const void *right)
+{
+    uint64_t a = (*(struct range *const *)left)->offset,
+             b = (*(struct range *const *)right)->offset;
+    return (a > b) - (a < b);
+}
+
+uint64_t cargo_widest_unkept(const struct pool *pool)
+{
+    struct range **kept = must_resize(NULL, 0);
+    size_t count = 0;
+    for (struct cargo *cargo = pool->space->core->cargoes; cargo; cargo = cargo->hh.next) {
+        if (!cargo->is_kept)
+            continue;
+        kept = must_resize(kept, (count + cargo->block_count) * sizeof(struct range *));
+        for (uint32_t i = 0; i < cargo->block_count; i++)
+            if (cargo->blocks[i]->pool == pool)
+                kept[count++] = cargo->blocks[i]->range;
+    }
+    qsort(kept, count, sizeof(struct range *), by_offset);
+    uint64_t widest = 0, start = 0;
+    for (size_t i = 0; i <= count; i++) {
+        uint64_t stretch = excess(i < count ? kept[i]->offset : pool_bytes(pool), start);
+        widest = stretch > widest ? stretch : widest;
+        if (i < count)
+            start = kept[i]->offset + kept[i]->bytes;
+    }
+    free(kept);
+    return widest;
+}
+
 void cargo_announce(struct cargo *cargo)
 {
     cargo->references++;

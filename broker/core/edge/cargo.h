@@ -72,6 +72,9 @@ void cargo_set_kept(struct cargo *cargo, bool is_kept);
 /** The topic that retains the largest message in this namespace's pools. */
 const char *cargo_largest_keeper(struct space *space);
 
+/** The longest stretch of a pool in which no retained version lies. */
+uint64_t cargo_widest_unkept(const struct pool *pool);
+
 void cargo_announce(struct cargo *cargo);
 void cargo_drop(struct cargo *cargo);
 

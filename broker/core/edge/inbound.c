@@ -4,6 +4,7 @@
 #include "broker/core/edge/replica.h"
 
 #define MAILBOX_WINDOW 32
+#define MAILBOX_WINDOWS_PER_POOL 4 /* in bytes */
 #define QUICK_PULL_BYTES (1 << 20)
 
 struct delivery_part {
@@ -224,9 +225,23 @@ static void set_held_up(struct port *port, const char *reason)
     port->is_held_up = reason;
 }
 
+/* Nobody has asked for what a mailbox pulls ahead, so it must leave its owner room to reply. */
+static bool is_too_far_ahead(struct port *port, const struct delivery *delivery,
+                             uint64_t filling_bytes)
+{
+    if (port->kind != KIND_MAILBOX || port_is_sender(port) || port->settings.prefetch ||
+        !delivery->has_replica || delivery->parts[0].cargo->state != CARGO_NEW)
+        return false;
+    uint64_t ahead = filling_bytes +
+                     excess(port->writer.sent_bytes, atomic_load(&port->writer.ring->taken_bytes));
+    uint64_t window = pool_bytes(&port->space->pools[POOL_HOST]) / MAILBOX_WINDOWS_PER_POOL;
+    return ahead && ahead + delivery->bytes > window;
+}
+
 /* A delivery claims room only once those before it have theirs, so none can block its elders. */
 static void advance_arrivals(struct port *port)
 {
+    uint64_t filling_bytes = 0;
     set_held_up(port, NULL);
     for (struct list *node = port->arriving.next; node != &port->arriving;) {
         struct delivery *delivery = owner_of(node, struct delivery, node);
@@ -239,12 +254,16 @@ static void advance_arrivals(struct port *port)
             node = port->arriving.next;
             continue;
         }
+        if (is_too_far_ahead(port, delivery, filling_bytes))
+            return;
         enum cargo_state state = advance(port, delivery, &worst);
         if (state == CARGO_SEEKING) {
             if (replica_lacks_room(worst->replica))
                 set_held_up(port, claim_explain(&worst->replica->claim).text);
             return;
         }
+        if (!can_publish || state == CARGO_FILLING)
+            filling_bytes += delivery->bytes;
         if (can_publish && state == CARGO_READY)
             publish(port, delivery, false);
         else if (can_publish && state == CARGO_FAILED)
