@@ -130,6 +130,7 @@ def test_host_tensors_land_on_the_gpu(pair):
         with receiver.recv(30) as message:
             if not options:
                 message.land("cuda")
+                message.synchronize(30)
             assert torch.equal(message.torch(), sent.cuda())
 
 
@@ -148,13 +149,14 @@ def test_the_allocator_puts_a_model_in_the_pool(client, pair):
         model = torch.nn.Linear(256, 256).cuda()
         lent = torch.ones(1 << 20, device="cuda")
     model(torch.randn(4, 256, device="cuda")).sum().backward()
+    assert client.is_lendable(model.state_dict()) and not client.is_lendable(model.weight.grad)
     sender.send(model.state_dict(), 30)
     got = receiver.recv(30).torch(readonly=True)
     torch.optim.SGD(model.parameters(), lr=1).step()
     assert torch.equal(got["weight"], model.weight)  # The same memory, so it has the step too.
 
     sender.send(lent, 30)
-    del lent
+    lent.data = torch.empty(0, device="cuda")
     with pool_allocator(client):
         successor = torch.zeros(1 << 20, device="cuda")
     assert receiver.recv(30).torch(readonly=True).all() and not successor.any()

@@ -38,6 +38,7 @@ def test_a_gift_to_a_mailbox_is_plainly_writable(ends):
     sender, receiver = ends("mailbox/m")
     sender.send(np.zeros(4))
     message = receiver.recv(10)
+    assert message.is_writable
     array = message.numpy()
     message.torch().add_(1)
     array += 1
@@ -91,10 +92,13 @@ def test_pool_tensors_are_lent(client, ends):
     pooled = client.empty((4, 1000), torch.float32).zero_()
     array = client.empty(3, np.int16)
     array[:] = 0
+    assert client.is_lendable([pooled[1], array]) and not client.is_lendable(pooled[:, 1])
+    assert not client.is_lendable([array, array.copy()])
     loan = sender.lend({"row": pooled[1], "column": pooled[:, 1], "array": array})
     sender.send(client.pack(pooled, copy=True))
     message, copy = receiver.recv(10), receiver.recv(10).numpy()
     got = message.numpy()
+    assert not message.is_writable and not message.is_partial
     pooled += 1
     array += 1
     assert got["row"].all() and got["array"].all() and not got["column"].any() and not copy.any()
@@ -184,7 +188,8 @@ def test_a_lazy_receiver_fetches_only_what_it_reads(brokers):
     with tensorferry.connect(here.socket) as near, tensorferry.connect(there.socket) as far:
         near.sender("topic/t").send(sent)
         with far.receiver("topic/t@b0", lazy=True, timeout=30).recv(30) as message:
-            assert not any(tensor.is_local for tensor in message.tensors)
+            assert message.is_partial and not any(tensor.is_local for tensor in message.tensors)
+            assert message.find("other").shape == (4 << 20,) and message.find("absent") is None
             wanted = torch.empty(1 << 16)
             message.read_into({"wanted": wanted}, 30, strict=False)
             assert torch.equal(wanted, sent["wanted"])

@@ -125,6 +125,25 @@ static PyObject *connection_allocate(Connection *self, PyObject *args)
     return result;
 }
 
+static PyObject *connection_is_lendable(Connection *self, PyObject *entries)
+{
+    struct connection *connection = connection_enter(self);
+    if (!connection)
+        return NULL;
+    struct operands operands;
+    int rc = operands_open(&operands, entries, false);
+    bool are_all = true;
+    for (size_t i = 0; !rc && are_all && i < operands.count; i++) {
+        const ferry_tensor *tensor = &operands.tensors[i];
+        are_all = !tensor->bytes ||
+                  (!tensor->strides &&
+                   ferry_is_lendable(connection->client, tensor->data, tensor->bytes) > 0);
+    }
+    operands_close(&operands);
+    connection_leave(connection);
+    return rc ? NULL : PyBool_FromLong(are_all);
+}
+
 static PyObject *connection_purge(Connection *self, PyObject *args)
 {
     const char *channel;
@@ -200,6 +219,7 @@ static PyMethodDef methods[] = {
     {"close", (PyCFunction)connection_close, METH_NOARGS, NULL},
     {"configure_stream", (PyCFunction)connection_configure_stream, METH_VARARGS, NULL},
     {"draft", (PyCFunction)connection_draft, METH_VARARGS, NULL},
+    {"is_lendable", (PyCFunction)connection_is_lendable, METH_O, NULL},
     {"open", (PyCFunction)connection_open, METH_VARARGS, NULL},
     {"pack", (PyCFunction)connection_pack, METH_VARARGS, NULL},
     {"ping", (PyCFunction)connection_ping, METH_VARARGS, NULL},

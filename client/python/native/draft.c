@@ -208,9 +208,17 @@ static int pin_lent(Message *draft, const ferry_layout *layout, PyObject *export
 {
     for (size_t i = 0; i < layout->count; i++) {
         const ferry_tensor *tensor = &layout->tensors[i];
-        if (tensor->flags && tensor->device != FERRY_HOST && allocator_serves(tensor->data) &&
-            ((!draft->pinned && !(draft->pinned = PyList_New(0))) ||
-             PyList_Append(draft->pinned, PyList_GetItem(exports, i)) < 0))
+        if (!tensor->flags || tensor->device == FERRY_HOST || !allocator_serves(tensor->data))
+            continue;
+        if (!draft->pinned && !(draft->pinned = PyList_New(0)))
+            return -1;
+        /* An assignment to `.data` takes the memory from a tensor, but not from its alias. */
+        PyObject *export = PyList_GetItem(exports, i);
+        PyObject *pin = PyCapsule_CheckExact(export) ? Py_NewRef(export)
+                                                     : PyObject_CallMethod(export, "detach", NULL);
+        int rc = pin ? PyList_Append(draft->pinned, pin) : -1;
+        Py_XDECREF(pin);
+        if (rc < 0)
             return -1;
     }
     return 0;

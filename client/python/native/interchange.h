@@ -1,5 +1,5 @@
 /* client/python/native/interchange.h: the two ABIs by which Python's libraries show their tensors,
- * declared from their specifications: DLPack 1.1 and version 3 of NumPy's array interface. */
+ * declared from their specifications: DLPack 1.3 and version 3 of NumPy's array interface. */
 #pragma once
 #include <stdint.h>
 
@@ -50,6 +50,15 @@ struct dl_versioned {
     void (*deleter)(struct dl_versioned *);
     uint64_t flags;
     struct dl_tensor tensor;
+};
+
+/* A library's table of functions, by which its tensors are described without a Python call. */
+#define DL_EXCHANGE_CAPSULE "dlpack_exchange_api"
+
+struct dl_exchange {
+    uint32_t major, minor;
+    void *older, *allocate, *export_managed, *import_managed;
+    int (*describe)(void *object, struct dl_tensor *tensor); /* may be NULL */
 };
 
 enum { ARRAY_CONTIGUOUS = 1, ARRAY_ALIGNED = 0x100, ARRAY_NATIVE = 0x200, ARRAY_WRITABLE = 0x400 };

@@ -92,9 +92,9 @@ static PyObject *native_error(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyObject *native_configure(PyObject *Py_UNUSED(module), PyObject *args)
 {
-    if (!PyArg_ParseTuple(args, "OOOOOUS", &hooks.make_error, &hooks.exporters, &hooks.dtypes,
-                          &hooks.devices, &hooks.choose_stream, &hooks.bare_name,
-                          &hooks.bare_metadata))
+    if (!PyArg_ParseTuple(args, "OOOOOOUS", &hooks.make_error, &hooks.exporters,
+                          &hooks.torch_tables, &hooks.dtypes, &hooks.devices, &hooks.choose_stream,
+                          &hooks.bare_name, &hooks.bare_metadata))
         return NULL;
     Py_INCREF(args); /* Never dropped: handles may be in use until the process ends. */
     Py_RETURN_NONE;
@@ -163,7 +163,8 @@ PyMODINIT_FUNC PyInit__native(void)
         ADD_CONSTANT(module, ALL_VERSIONS) || ADD_CONSTANT(module, INSPECT) ||
         ADD_CONSTANT(module, LAND) || ADD_CONSTANT(module, SEND_GIFT) ||
         ADD_CONSTANT(module, SEND_REQUEST) || ADD_CONSTANT(module, SEND_NUMBERED) ||
-        ADD_CONSTANT(module, IS_REQUEST) || ADD_CONSTANT(module, WRITABLE_HOST) ||
+        ADD_CONSTANT(module, IS_REQUEST) || ADD_CONSTANT(module, IS_WRITABLE) ||
+        ADD_CONSTANT(module, IS_PARTIAL) || ADD_CONSTANT(module, WRITABLE_HOST) ||
         ADD_CONSTANT(module, WRITABLE_GPU) || ADD_CONSTANT(module, ACKNOWLEDGE) ||
         ADD_CONSTANT(module, REQUEUE) || ADD_CONSTANT(module, WAIT_RECV) ||
         ADD_CONSTANT(module, WAIT_SEND) || ADD_CONSTANT(module, WAIT_RECLAIM) ||

@@ -22,6 +22,7 @@
 extern struct hooks {
     PyObject *make_error;    /* (errno, sentence) -> an exception */
     PyObject *exporters;     /* type -> (tensor, writing) -> its description; None for no tensor */
+    PyObject *torch_tables;  /* type -> DLPack's table, for torch's types that may use it */
     PyObject *dtypes;        /* whatever names a dtype -> its ferry_dtype */
     PyObject *devices;       /* whatever names a device -> its ferry_device */
     PyObject *choose_stream; /* [GPU tensors] -> (stream, its owner, whether to wait for it) */
@@ -150,7 +151,7 @@ PyObject *numpy_array(struct hold *hold, const ferry_tensor *tensor, bool writab
 struct operands {
     ferry_tensor *tensors;
     size_t count;
-    PyObject *exports; /* a list with each tensor's description */
+    PyObject *exports; /* a list of what keeps each tensor's memory alive */
     void *stream;
     PyObject *stream_owner;
     bool on_gpu;

@@ -2,7 +2,8 @@
  *
  * The package has an exporter for each type of tensor. It returns a DLPack capsule, a capsule of
  * NumPy's array interface, or (address, dtype, shape, strides, is_writable, owner) for host memory.
- * Capsules are only looked into, never consumed, so dropping them is all the cleaning up. */
+ * Capsules are only looked into, never consumed, so dropping them is all the cleaning up. The
+ * usual tensors of NumPy and torch skip their exporters, which cost more than all the rest. */
 #include "client/python/native/native.h"
 
 #include "client/python/native/interchange.h"
@@ -160,8 +161,6 @@ static int describe_tuple(struct description *found, PyObject *export)
 
 static int describe(struct description *found, const char *name, PyObject *export)
 {
-    found->device = FERRY_HOST;
-    found->is_writable = true;
     if (PyTuple_Check(export))
         return describe_tuple(found, export);
     if (PyCapsule_IsValid(export, NULL))
@@ -223,6 +222,48 @@ static PyObject *export_leaf(PyObject *leaf, const char *name, bool writing)
     if (!export)
         name_the_culprit(name);
     return export;
+}
+
+static const struct dl_exchange *torch_table(PyTypeObject *type)
+{
+    PyObject *capsule = PyDict_GetItem(hooks.torch_tables, (PyObject *)type);
+    const struct dl_exchange *table = capsule && PyCapsule_IsValid(capsule, DL_EXCHANGE_CAPSULE)
+                                          ? PyCapsule_GetPointer(capsule, DL_EXCHANGE_CAPSULE)
+                                          : NULL;
+    return table && table->major == 1 && table->describe ? table : NULL;
+}
+
+/* False for a tensor that takes its exporter. DLPack cannot say "conjugate" or "negative". */
+static bool describe_plain_torch(PyObject *leaf, struct dl_tensor *tensor)
+{
+    static PyObject *method;
+    const struct dl_exchange *table = torch_table(Py_TYPE(leaf));
+    if (!table)
+        return false;
+    if (!method)
+        method = PyUnicode_InternFromString("is_neg");
+    PyObject *is_negative = method ? PyObject_CallMethodObjArgs(leaf, method, NULL) : NULL;
+    bool is_plain =
+        is_negative == Py_False && !table->describe(leaf, tensor) && tensor->code != DL_COMPLEX;
+    Py_XDECREF(is_negative);
+    if (PyErr_Occurred() && PyErr_ExceptionMatches(PyExc_Exception))
+        PyErr_Clear();
+    return is_plain;
+}
+
+/* Describe `leaf`, and add to `exports` what keeps its memory alive. */
+static int describe_leaf(struct description *found, const char *name, PyObject *leaf, bool writing,
+                         PyObject *exports)
+{
+    found->device = FERRY_HOST;
+    found->is_writable = true;
+    struct dl_tensor tensor;
+    if (describe_plain_torch(leaf, &tensor))
+        return describe_dlpack(found, name, &tensor) < 0 ? -1 : PyList_Append(exports, leaf);
+    PyObject *export = PyErr_Occurred() ? NULL : export_leaf(leaf, name, writing);
+    int rc = export && !PyList_Append(exports, export) ? describe(found, name, export) : -1;
+    Py_XDECREF(export);
+    return rc;
 }
 
 static int take_place(ferry_tensor *tensor, PyObject *entry, int64_t *dims)
@@ -322,11 +363,8 @@ int operands_open(struct operands *operands, PyObject *entries, bool writing)
         PyObject *entry = PyList_GetItem(entries, i), *leaf = PyTuple_GetItem(entry, 1);
         if (!leaf || !(tensor->name = name_from_python(PyTuple_GetItem(entry, 0))))
             return -1;
-        PyObject *export = export_leaf(leaf, tensor->name, writing);
-        int rc = export ? PyList_Append(operands->exports, export) : -1;
-        Py_XDECREF(export);
         struct description found;
-        if (rc < 0 || describe(&found, tensor->name, export) < 0 ||
+        if (describe_leaf(&found, tensor->name, leaf, writing, operands->exports) < 0 ||
             take_tensor(tensor, entry, &found, writing) < 0)
             return -1;
         operands->on_gpu |= tensor->device != FERRY_HOST;

@@ -287,8 +287,10 @@ PyObject *draft_reclaim(PyObject *self, PyObject *args)
     if (hold) {
         int rc;
         WITHOUT_GIL({
-            for (Py_ssize_t i = 0; i < count; i++)
+            for (Py_ssize_t i = 0; i < count; i++) {
                 port_lock(ports[i]);
+                attempt.patience = ports[i]->is_contended ? 0 : attempt.patience;
+            }
             rc = ferry_reclaim(hold->message, attempt_until(&attempt));
             for (Py_ssize_t i = 0; i < count; i++)
                 port_unlock(ports[i]);

@@ -21,6 +21,7 @@ from ._tensors import Shard, TensorInfo
 _native.configure(
     _errors.make_error,
     _tensors.EXPORTERS,
+    _tensors.TORCH_TABLES,
     _tensors.DTYPES,
     _tensors.DEVICES,
     _tensors.choose_stream,

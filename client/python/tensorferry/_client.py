@@ -17,7 +17,15 @@ from ._channels import Receiver, Sender
 from ._errors import Error, InvalidArgument, checked
 from ._messages import Draft, PinningDraft
 from ._structure import Entries, Metadata
-from ._tensors import DEVICES, DTYPES, HOST, is_subclass, stream_address, torch_stream
+from ._tensors import (
+    DEVICES,
+    DTYPES,
+    HOST,
+    is_subclass,
+    stream_address,
+    torch_importer,
+    torch_stream,
+)
 from ._views import numpy_dtype
 from ._waiting import BRIEF_NS, SLICE_NS, block_async, retry
 
@@ -262,11 +270,14 @@ class Client:
             view = retry(self._native.allocate, deadline, shape, code, HOST, 0)
             return numpy.asarray(view).view(kind)
 
-        from torch.utils.dlpack import from_dlpack
-
+        from_dlpack = torch_importer()
         stream = 0 if where == HOST else torch_stream(where)
         view = retry(self._native.allocate, deadline, shape, code, where, stream)
         return from_dlpack(view.__dlpack__())
+
+    def is_lendable(self, value: Any) -> bool:
+        """Whether sending `value` through this client would copy none of its tensors."""
+        return self._native.is_lendable(_structure.flatten(value)[0])
 
     def pool_size(self, device: Any = "cpu") -> int:
         """The bytes in the broker's pool on `device`; 0 if it has none there."""
@@ -307,7 +318,7 @@ class Client:
         stats: dict[str, Any] = json.loads(text)
         return stats
 
-    def ping(self, broker: str, timeout: float | None = None) -> None:
+    def ping(self, broker: str | None = None, timeout: float | None = None) -> None:
         """Make one round trip to `broker`, over the path that messages take."""
         retry(self._native.ping, _native.deadline(timeout), broker, patience=_native.FOREVER)
 

@@ -98,7 +98,7 @@ class Draft(Views):
     def _prepare_writing(self, timeout: float | None) -> None:
         self._check_unfrozen()
         if self._is_filling:
-            retry(self._native.synchronize, _native.deadline(timeout))
+            self.synchronize(timeout)
             self._is_filling = False
 
     def _event(self) -> Event | None:
@@ -186,6 +186,16 @@ class Message(Views):
     def is_request(self) -> bool:
         """Whether its sender awaits a `reply`."""
         return bool(self._native.info()[4] & _native.IS_REQUEST)
+
+    @property
+    def is_writable(self) -> bool:
+        """Whether nobody else sees its tensors, as in a gift to a mailbox."""
+        return bool(self._native.info()[4] & _native.IS_WRITABLE)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether some tensors of this lazy message are on another host."""
+        return bool(self._native.info()[4] & _native.IS_PARTIAL)
 
     def read_into(
         self, target: Any, timeout: float | None = None, *, strict: bool = True, cast: bool = False

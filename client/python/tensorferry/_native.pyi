@@ -15,6 +15,8 @@ SEND_GIFT: int
 SEND_REQUEST: int
 SEND_NUMBERED: int
 IS_REQUEST: int
+IS_WRITABLE: int
+IS_PARTIAL: int
 WRITABLE_HOST: int
 WRITABLE_GPU: int
 ACKNOWLEDGE: int
@@ -31,6 +33,7 @@ _Entries = list[tuple[Any, ...]]
 def configure(
     make_error: Callable[[int, str], Exception],
     exporters: Mapping[type, Any],
+    torch_tables: dict[type, object],
     dtypes: Mapping[Any, int],
     devices: Mapping[Any, int],
     choose_stream: Callable[[list[Any]], tuple[int, object, bool]],
@@ -65,6 +68,7 @@ class Connection:
     def draft(
         self, shapes: Any, metadata: bytes, device: int, deadline: int, patience: int, /
     ) -> Message | None: ...
+    def is_lendable(self, entries: _Entries, /) -> bool: ...
     def open(
         self, channel: str, sends: bool, options: tuple[int, ...], deadline: int, patience: int, /
     ) -> Port | None: ...

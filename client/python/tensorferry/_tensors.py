@@ -1,11 +1,12 @@
 """What counts as a tensor, a dtype, a device and a stream, in each library that users bring.
 
-No library is imported here: one that is not loaded yet cannot have made the value in hand. The
+A library that is not loaded yet cannot have made the value in hand, so sending imports none. The
 extension looks every tensor's type up in EXPORTERS; native/operands.c says what they return.
 """
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,15 +19,15 @@ Exporter = Callable[[Any, bool], object]
 
 
 class Shard(NamedTuple):
-    """A tensor that is the region of a larger one of `global_shape` which begins at `offset`."""
+    """A tensor that is the region from `global_offset` of a larger one of `global_shape`."""
 
     tensor: Any
     global_shape: Sequence[int]
-    offset: Sequence[int]
+    global_offset: Sequence[int]
 
 
 class TensorInfo(NamedTuple):
-    """One tensor of a message. A shard has the `global_shape` and `offset` of its `Shard`."""
+    """One tensor of a message. A shard has the global shape and offset of its `Shard`."""
 
     name: str
     shape: tuple[int, ...]
@@ -34,7 +35,7 @@ class TensorInfo(NamedTuple):
     device: str
     nbytes: int
     global_shape: tuple[int, ...] | None
-    offset: tuple[int, ...] | None
+    global_offset: tuple[int, ...] | None
     is_local: bool
 
 
@@ -84,6 +85,9 @@ def device_name(device: int) -> str:
 # ---- Exporters ---------------------------------------------------------------------------------
 
 
+TORCH_TABLES: dict[type, object] = {}
+
+
 def _torch_exporter(kind: Any) -> Exporter:
     torch = sys.modules["torch"]
     to_dlpack = torch.utils.dlpack.to_dlpack
@@ -102,7 +106,18 @@ def _torch_exporter(kind: Any) -> Exporter:
     def refuse(tensor: Any, writing: bool) -> object:
         raise BufferError(f"a {kind.__name__} has no plain memory; make it an ordinary tensor")
 
-    return export if kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ else refuse
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return refuse
+    TORCH_TABLES[kind] = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None)
+    return export
+
+
+@functools.cache
+def torch_importer() -> Callable[[Any], Any]:
+    """What torch.from_dlpack() calls for a capsule, once it has spent as long on finding out."""
+    import torch
+
+    return getattr(torch._C, "_from_dlpack", torch.from_dlpack)
 
 
 def _export_array(array: Any, writing: bool) -> object:

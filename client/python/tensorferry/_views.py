@@ -9,7 +9,15 @@ from typing import Any
 
 from . import _native, _structure
 from ._errors import Error, InvalidArgument
-from ._tensors import DEVICES, HOST, TensorInfo, device_name, stream_address, torch_stream
+from ._tensors import (
+    DEVICES,
+    HOST,
+    TensorInfo,
+    device_name,
+    stream_address,
+    torch_importer,
+    torch_stream,
+)
 from ._waiting import SLICE_NS, retry
 
 _FOREVER = _native.FOREVER
@@ -90,9 +98,7 @@ class Views:
         the current stream, and their memory is reused only after that stream is done with them.
         Tensors on another host, in shards or not on `device` come as copies.
         """
-        from torch.utils.dlpack import from_dlpack
-
-        native = self._native
+        native, from_dlpack = self._native, torch_importer()
         deadline = _native.deadline(timeout)
         which = _native.WRITABLE_HOST
         gpu = native.gpu()
@@ -131,6 +137,14 @@ class Views:
         retry(native.make_writable, deadline, _native.WRITABLE_HOST if readonly else _BOTH)
         retry(native.synchronize, deadline)
         return self._gather(lambda view, _: from_dlpack(view), _cannot_copy, None, deadline)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Wait until the GPU has finished every fill, read and landing of it so far."""
+        retry(self._native.synchronize, _native.deadline(timeout))
+
+    def find(self, name: str) -> TensorInfo | None:
+        """The first of `tensors` that has this name."""
+        return next((tensor for tensor in self.tensors if tensor.name == name), None)
 
     @property
     def tensors(self) -> list[TensorInfo]:
@@ -210,7 +224,7 @@ class Views:
                 continue
             shape = whole if whole and is_assembled else shape
             views[name] = allocate(shape, tensor.dtype, device or tensor.device)
-            place = (whole, tensor.offset) if whole and not is_assembled else ()
+            place = (whole, tensor.global_offset) if whole and not is_assembled else ()
             copies.append((name, views[name], *place))
         if copies:
             self._read(copies, False, deadline)

@@ -19,8 +19,9 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-BRIEF_NS = 200_000
-"""How long a call may wait with its port's lock: enough for the library to spin."""
+BRIEF_NS = 10_000_000
+"""How long a call may wait with its port's lock, in the library, which wakes faster than `sleep`.
+A second thread waits this long at most, and only once; see native/port.c."""
 SLICE_NS = 500_000_000
 """A signal that lands just before a sleep, or on another thread, is seen after this at most."""
 _FIRST_PAUSE, _LAST_PAUSE = 0.0005, 0.02
