@@ -123,9 +123,11 @@ def run(case: Case, verbose: bool) -> list[Result]:
     results = [raw if "skipped" in raw else summarize(case, raw) for raw in raws]
     if "worst_of" in case and "skipped" not in results[-1]:
         by_name = {result["case"]: result for result in results}
-        rivals = [by_name[f"{case.name}-{suffix}"] for suffix in case["worst_of"].split()]
-        worst = min(rivals, key=lambda result: result["speedup"])
-        results.append(dict(worst, case=case.name, note=f"the worst: {worst['case']}"))
+        names = [f"{case.name}-{suffix}" for suffix in case["worst_of"].split()]
+        if missing := [name for name in names if "speedup" not in by_name.get(name, {})]:
+            raise RuntimeError(f"no result for {missing[0]}")
+        worst = min((by_name[name] for name in names), key=lambda result: result["speedup"])
+        results.append(dict(worst, case=case.name, note=f"the worst variant, {worst['case']}"))
     for result in results:
         if result["case"] == case.name and "target" in case and "skipped" not in result:
             result["target"] = float(case["target"])

@@ -2,12 +2,17 @@
 #include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "tools/bench/rally.h"
 
 #define POOL "[pool.host]\nsize = 64MiB"
-#define MODE_ROUNDS_MIN 10
+#define MODE_ROUNDS_LEAST 20
+#define ROUNDS_AT_A_TIME 100
+#define ROUNDS_MOST 2000
+#define PAUSE_US 10000
 
 /* Neither baseline has anything to open. */
 static void open_nothing(struct rally *rally)
@@ -33,9 +38,14 @@ static void line_receive(struct rally *rally)
         continue;
 }
 
+struct rounds {
+    double ours[ROUNDS_MOST], before[ROUNDS_MOST], after[ROUNDS_MOST]; /* the last two: the line */
+    size_t count;
+};
+
 struct mode {
-    double ours[BENCH_ROUNDS_MAX], line[BENCH_ROUNDS_MAX];
-    size_t rounds;
+    double ours[ROUNDS_MOST], line[ROUNDS_MOST];
+    size_t count;
 };
 
 static int compare_doubles(const void *one, const void *other)
@@ -45,56 +55,60 @@ static int compare_doubles(const void *one, const void *other)
 }
 
 /* The time that parts the machine's two modes, or 0 if the line's times show only one. */
-static double mode_boundary(const double *times, size_t count)
+static double mode_boundary(const struct rounds *rounds)
 {
-    double sorted[count];
-    for (size_t i = 0; i < count; i++)
-        sorted[i] = times[i];
-    qsort(sorted, count, sizeof *sorted, compare_doubles);
-    double fast = sorted[MODE_ROUNDS_MIN], slow = sorted[count - 1 - MODE_ROUNDS_MIN];
+    double sorted[ROUNDS_MOST];
+    memcpy(sorted, rounds->before, sizeof sorted);
+    qsort(sorted, rounds->count, sizeof *sorted, compare_doubles);
+    double fast = sorted[MODE_ROUNDS_LEAST], slow = sorted[rounds->count - 1 - MODE_ROUNDS_LEAST];
     return slow > 2.5 * fast ? sqrt(fast * slow) : 0;
 }
 
 /* A round counts for a mode if the line was in that mode both before and after it. */
-static void sort_rounds(const double *ours, const double *line, double boundary, struct mode *fast,
+static void sort_rounds(const struct rounds *rounds, double boundary, struct mode *fast,
                         struct mode *slow)
 {
-    fast->rounds = slow->rounds = 0;
-    for (size_t i = 0; i < BENCH_ROUNDS_MAX; i++) {
-        if ((line[i] < boundary) != (line[i + 1] < boundary))
+    fast->count = slow->count = 0;
+    for (size_t i = 0; i < rounds->count; i++) {
+        if ((rounds->before[i] < boundary) != (rounds->after[i] < boundary))
             continue;
-        struct mode *mode = line[i] < boundary ? fast : slow;
-        mode->ours[mode->rounds] = ours[i];
-        mode->line[mode->rounds++] = (line[i] + line[i + 1]) / 2;
+        struct mode *mode = rounds->before[i] < boundary ? fast : slow;
+        mode->ours[mode->count] = rounds->ours[i];
+        mode->line[mode->count++] = (rounds->before[i] + rounds->after[i]) / 2;
     }
 }
 
 static void handoff_limit(void)
 {
-    struct ferry_rally ours = {.rally = {.bytes = 4 * KIB, .trips = 20000},
+    struct ferry_rally ours = {.rally = {.bytes = 4 * KIB, .trips = 2000},
                                .broker = bench_broker("local", POOL),
                                .spin_ns = ALWAYS_SPIN};
-    struct line_rally bare = {{open_nothing, line_send, line_receive, .trips = 40000},
+    struct line_rally bare = {{open_nothing, line_send, line_receive, .trips = 2000},
                               bench_shared(64)};
     struct bench_side mailbox = ferry_rally_start(&ours), line = rally_start(&bare.rally);
-    double our_times[BENCH_ROUNDS_MAX], line_times[BENCH_ROUNDS_MAX + 1];
+    static struct rounds rounds;
+    static struct mode fast, slow;
     mailbox.measure(mailbox.context);
-    line_times[0] = line.measure(line.context);
-    for (size_t i = 0; i < BENCH_ROUNDS_MAX; i++) {
-        our_times[i] = mailbox.measure(mailbox.context);
-        line_times[i + 1] = line.measure(line.context);
-    }
 
-    struct mode fast, slow;
-    sort_rounds(our_times, line_times, mode_boundary(line_times, BENCH_ROUNDS_MAX + 1), &fast,
-                &slow);
-    if (fast.rounds < MODE_ROUNDS_MIN || slow.rounds < MODE_ROUNDS_MIN)
-        sort_rounds(our_times, line_times, 0, &fast, &slow); /* it was noise, not a mode */
-    bench_report("handoff-limit", "us", slow.ours, slow.line, slow.rounds,
-                 fast.rounds ? "the machine's slow mode" : "the machine showed only one mode");
-    if (fast.rounds)
-        bench_report("handoff-limit-fast", "us", fast.ours, fast.line, fast.rounds,
-                     "the machine's fast mode");
+    while (rounds.count < ROUNDS_MOST) {
+        for (size_t i = 0; i < ROUNDS_AT_A_TIME; i++, rounds.count++) {
+            usleep(PAUSE_US); /* a hypervisor moves cores when they wake */
+            rounds.before[rounds.count] = line.measure(line.context);
+            rounds.ours[rounds.count] = mailbox.measure(mailbox.context);
+            rounds.after[rounds.count] = line.measure(line.context);
+        }
+        sort_rounds(&rounds, mode_boundary(&rounds), &fast, &slow);
+        if (fast.count >= MODE_ROUNDS_LEAST && slow.count >= MODE_ROUNDS_LEAST) {
+            bench_report("handoff-limit", "us", slow.ours, slow.line, slow.count,
+                         "the machine's slow mode");
+            bench_report("handoff-limit-fast", "us", fast.ours, fast.line, fast.count,
+                         "the machine's fast mode");
+            return;
+        }
+    }
+    sort_rounds(&rounds, 0, &fast, &slow);
+    bench_report("handoff-limit", "us", slow.ours, slow.line, slow.count,
+                 "the only mode that the machine showed");
 }
 
 static void handoff_size(void)

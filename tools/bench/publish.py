@@ -3,7 +3,8 @@
 
     tools/benchmark --json | tools/bench/publish.py      or      tools/bench/publish.py LOG...
 
-Other lines in the input are ignored. A case's new results replace all its old ones.
+Other lines in the input are ignored. A case's new results replace all its old ones. The figures go
+between the markers of docs/performance.md, and those of the headline cases between the README's.
 """
 
 from __future__ import annotations
@@ -14,14 +15,17 @@ import math
 import re
 from collections.abc import Iterable
 from html import escape
+from pathlib import Path
 
 from brokers import ROOT
 from driver import Case, Result, load_cases
 
 RESULTS = ROOT / "docs/results.jsonl"
 PAGE = ROOT / "docs/performance.md"
+README = ROOT / "README.md"
 CHART = ROOT / "docs/performance.svg"
 GENERATED = re.compile(r"(?<=<!-- figures -->\n).*(?=<!-- end of figures -->)", re.S)
+MET, MISSED, BOLD = "#56b4e9", "#e69f00", 'font-weight="bold"'
 
 Results = dict[str, list[Result]]
 """By case: its own result first, then those of its variants."""
@@ -38,102 +42,155 @@ def read_results(lines: Iterable[str], cases: dict[str, Case]) -> Results:
     return {name: list(variants.values()) for name, variants in results.items()}
 
 
-def number(value: float) -> str:
-    return f"{value:,.0f}" if value >= 1000 else f"{value:.3g}"
-
-
-def spread(result: Result, key: str) -> str:
-    low, high = result[f"{key}_spread"]
-    return f"{number(result[key])} ({number(low)} to {number(high)})"
+def own_result(case: Case, results: Results) -> Result | None:
+    return next((each for each in results.get(case.name, []) if each["case"] == case.name), None)
 
 
 def is_missed(case: Case, result: Result) -> bool:
-    return result["case"] == case.name and result["speedup"] < case.getfloat("target", 0)
+    return bool(result["speedup"] < case.getfloat("target", 0))
 
 
-def table_row(case: Case, result: Result) -> str:
-    target = case.get("target", "") if result["case"] == case.name else ""
-    cells = [f"`{result['case']}`", result["unit"], spread(result, "ours")]
-    cells += [spread(result, "baseline"), spread(result, "speedup")]
-    cells.append(f"{target}, **missed**" if is_missed(case, result) else target)
-    return f"| {' | '.join(cells)} |"
+def number(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
 
 
-def explanation(case: Case, results: list[Result]) -> str:
-    text = f"- **`{case.name}`**: {case['work']}. Baseline: {case['baseline']}."
-    if "method" in case:
-        text += " " + " ".join(case["method"].split())
-    if not results:
-        text += " **Not measured.**"
-    notes = [f"\n  - `{each['case']}`: {each['note']}" for each in results if "note" in each]
-    return text + "".join(notes)
+def amount(result: Result, key: str) -> str:
+    value, unit = result[key], result["unit"]
+    if unit == "us":
+        value, unit = (value / 1000, "ms") if result["ours"] >= 1000 else (value, "µs")
+    return f"{number(value)}\N{NO-BREAK SPACE}{unit}"
 
 
-def section(group: str, cases: list[Case], results: Results) -> str:
-    tables: dict[str, list[str]] = {}
-    for case in cases:
-        for result in results.get(case.name, []):
-            tables.setdefault(result["hardware"], []).append(table_row(case, result))
+def figures(result: Result) -> list[str]:
+    low, high = map(number, result["speedup_spread"])
+    speedup = f"**{number(result['speedup'])}** ({low}\N{EN DASH}{high})"
+    return [amount(result, "ours"), amount(result, "baseline"), speedup]
+
+
+def table(heads: str, rows: list[list[str]]) -> list[str]:
+    lines = [heads.split(), ["---"] * len(heads.split()), *rows]
+    return [*(f"| {' | '.join(line)} |" for line in lines), ""] if rows else []
+
+
+def prose(text: str) -> str:
+    return " ".join(text.split())
+
+
+def case_row(case: Case, result: Result) -> list[str]:
+    target = case.get("target", "") + (", **missed**" if is_missed(case, result) else "")
+    work = f"{prose(case['work'])}, *against* {prose(case['baseline'])}"
+    return [f"`{case.name}`", work, *figures(result), target]
+
+
+def section(group: str, cases: list[Case], results: Results) -> list[str]:
+    """A row for each case, and folded away below them the methods and the variants."""
     lines = [f"## {group}", ""]
-    for hardware, rows in tables.items():
-        lines += [f"On {hardware}:", "", "| case | unit | ours | baseline | speedup | target |"]
-        lines += ["| --- | --- | --- | --- | --- | --- |", *rows, ""]
-    lines += [explanation(case, results.get(case.name, [])) for case in cases]
-    return "\n".join(lines) + "\n"
+    rows: dict[str, list[list[str]]] = {}
+    methods, variants = [], []
+    for case in cases:
+        own = own_result(case, results)
+        method = prose(case.get("method", ""))
+        if own:
+            rows.setdefault(own["hardware"], []).append(case_row(case, own))
+            method += f" The figure is for {own['note']}." if "note" in own else ""
+        elif case.name in results:
+            hardware = results[case.name][0]["hardware"]
+            method = f"{case['work']}, against {case['baseline']}; on {hardware}. {method}"
+        if method and case.name in results:
+            methods.append(f"- `{case.name}`: {prose(method)}")
+        variants += [
+            [f"`{each['case']}`", each.get("note", ""), *figures(each)]
+            for each in results.get(case.name, [])
+            if each is not own
+        ]
+    for hardware, its_rows in rows.items():
+        lines += [f"On {hardware}:", "", *table("case work ours baseline speedup target", its_rows)]
+    if absent := [f"`{case.name}`" for case in cases if case.name not in results]:
+        lines += [f"Not measured: {', '.join(absent)}.", ""]
+    if methods or variants:
+        lines += ["<details><summary>Methods and variants</summary>", "", *methods, ""]
+        lines += [*table("variant note ours baseline speedup", variants), "</details>", ""]
+    return lines
 
 
-def page(cases: dict[str, Case], results: Results) -> str:
+def headlines(cases: dict[str, Case], results: Results) -> list[str]:
+    rows = [
+        [case["headline"], amount(own, "ours"), case["baseline"], number(own["speedup"])]
+        for case in cases.values()
+        if "headline" in case and (own := own_result(case, results))
+    ]
+    return table("work tensorferry against speedup", rows)
+
+
+def by_group(cases: dict[str, Case]) -> dict[str, list[Case]]:
     groups: dict[str, list[Case]] = {}
     for case in cases.values():
         groups.setdefault(case["group"], []).append(case)
-    figures = "\n".join(section(group, members, results) for group, members in groups.items())
-    return GENERATED.sub(lambda _: f"\n{figures}\n", PAGE.read_text())
+    return groups
+
+
+def fill(path: Path, lines: list[str]) -> None:
+    path.write_text(GENERATED.sub(lambda _: "\n".join(["", *lines, ""]), path.read_text()))
 
 
 def chart(cases: dict[str, Case], results: Results) -> str:
     """A bar from 1 to each case's speedup on a logarithmic axis, with its spread and its target."""
-    rows = [
-        (case, result)
-        for case in cases.values()
-        for result in results.get(case.name, [])
-        if result["case"] == case.name
-    ]
-    left, width, top, step = 180, 540, 56, 20
+    own = {name: result for name, case in cases.items() if (result := own_result(case, results))}
     values = [0.5, 2.0]
-    for case, result in rows:
-        values += [*result["speedup_spread"], case.getfloat("target", 1)]
+    for name, result in own.items():
+        values += [*result["speedup_spread"], cases[name].getfloat("target", 1)]
     least, most = math.floor(math.log2(min(values))), math.ceil(math.log2(max(values)))
-    bottom = top + step * len(rows)
+    left, width, top, step = 190, 440, 78, 19
 
     def x(speedup: float) -> float:
         return round(left + width * (math.log2(speedup) - least) / (most - least), 1)
 
-    def text(at_x: float, at_y: float, words: str, anchor: str) -> str:
-        return f'<text x="{at_x}" y="{at_y}" text-anchor="{anchor}">{escape(words)}</text>'
+    def text(at_x: float, at_y: float, words: str, style: str = "") -> str:
+        return f'<text x="{at_x}" y="{at_y + 4}" {style}>{escape(words)}</text>'
 
-    legend = "Speedup over the baseline. Line: quartiles. Diamond: target. Orange: target missed."
-    shapes = [text(16, 22, legend, "start")]
+    def bar(start: float, end: float, y: float, colour: str) -> str:
+        return f'<path d="M{start} {y}H{end}" stroke="{colour}" stroke-width="13"/>'
+
+    def whisker(start: float, end: float, y: float) -> str:
+        return f'<path d="M{start} {y}H{end}" stroke="#000"/>'
+
+    def diamond(at_x: float, y: float) -> str:
+        return f'<path d="M{at_x} {y - 4}l4 4-4 4-4-4z" fill="#fff" stroke="#000"/>'
+
+    shapes = [text(16, 18, "Speedup over each case's baseline", BOLD)]
+    shapes += [bar(16, 36, 40, MET), text(42, 40, "target met")]
+    shapes += [bar(126, 146, 40, MISSED), text(152, 40, "target missed")]
+    shapes += [diamond(262, 40), text(274, 40, "target")]
+    shapes += [whisker(334, 354, 40), text(360, 40, "quartiles")]
+    y = top - step // 2
+    for group, members in by_group(cases).items():
+        measured = [case for case in members if case.name in own]
+        if measured:
+            y += step + 4
+            shapes.append(text(16, y, group, BOLD))
+        for case in measured:
+            y += step
+            result = own[case.name]
+            low, high = map(x, result["speedup_spread"])
+            shapes += [
+                text(28, y, case.name),
+                bar(x(1), x(result["speedup"]), y, MISSED if is_missed(case, result) else MET),
+                whisker(low, high, y),
+                text(left + width + 50, y, number(result["speedup"]), 'text-anchor="end"'),
+                text(left + width + 62, y, case.get("versus", ""), 'fill="#555"'),
+            ]
+            if "target" in case:
+                shapes.append(diamond(x(float(case["target"])), y))
+
+    grid = []
     for power in range(least, most + 1):
         tick, colour = x(2**power), "#ddd" if power else "#555"
-        shapes.append(f'<path d="M{tick} {top - 6}V{bottom}" stroke="{colour}"/>')
-        shapes.append(text(tick, top - 12, f"{2**power:g}", "middle"))
-    for index, (case, result) in enumerate(rows):
-        y = top + step * index + step // 2
-        colour = "#e69f00" if is_missed(case, result) else "#56b4e9"
-        low, high = map(x, result["speedup_spread"])
-        shapes += [
-            text(left - 10, y + 4, case.name, "end"),
-            f'<path d="M{x(1)} {y}H{x(result["speedup"])}" stroke="{colour}" stroke-width="13"/>',
-            f'<path d="M{low} {y}H{high}" stroke="#000"/>',
-            text(left + width + 54, y + 4, number(result["speedup"]), "end"),
-        ]
-        if "target" in case:
-            target = x(float(case["target"]))
-            shapes.append(f'<path d="M{target} {y - 4}l4 4-4 4-4-4z" fill="#fff" stroke="#000"/>')
-    size = f'width="{left + width + 70}" height="{bottom + 12}"'
+        grid.append(f'<path d="M{tick} {top}V{y + step // 2}" stroke="{colour}"/>')
+        grid.append(text(tick, top - 10, f"{2**power:g}", 'text-anchor="middle"'))
+    size = f'width="{left + width + 250}" height="{y + step + 4}"'
     head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif"'
     return "\n".join(
-        [f'{head} font-size="12">', f'<rect {size} fill="#fff"/>', *shapes, "</svg>\n"]
+        [f'{head} font-size="12">', f'<rect {size} fill="#fff"/>', *grid, *shapes, "</svg>\n"]
     )
 
 
@@ -144,7 +201,9 @@ def main() -> None:
         results |= read_results(lines, cases)
     ordered = [result for name in cases for result in results.get(name, [])]
     RESULTS.write_text("".join(json.dumps(result) + "\n" for result in ordered))
-    PAGE.write_text(page(cases, results))
+    groups = by_group(cases).items()
+    fill(PAGE, [line for group, members in groups for line in section(group, members, results)])
+    fill(README, headlines(cases, results))
     CHART.write_text(chart(cases, results))
 
 
