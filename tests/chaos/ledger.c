@@ -1,6 +1,8 @@
 /* tests/chaos/ledger.c: what excuses a missing job, and the audit that finds any other. */
 #include "tests/chaos/cargo.h"
 
+#define RECEIVERS_MAX 64
+
 void ledger_note_break(struct ledger *ledger, unsigned one, unsigned other)
 {
     ledger->mishaps[one][other]++;
@@ -29,31 +31,31 @@ static const struct job *first_owed(const struct ledger *ledger, unsigned home)
 
 static const char *const queues[] = {"queue/jobs", "queue/jobs.dead"};
 
-static void drain(struct session *session, const char *queue, int64_t give_up)
-{
-    ferry_receiver *receiver;
-    ferry_channel_options options = {.size = sizeof options, .max_deliveries = 1000000};
-    if (ferry_receiver_open(session->client, queue, &options, give_up, &receiver) < 0)
-        violation("the auditor cannot open %s: %s", queue, ferry_last_error());
-    for (ferry_message *message; (message = cargo_take(session, receiver));) {
-        cargo_do_job(session, message);
-        ferry_release(message, NULL);
-    }
-    ferry_receiver_close(receiver);
-}
-
-/* Returns how many jobs were left that nobody was owed. */
+/* Returns how many jobs were left that nobody was owed. A job from another host may wait for room
+ * that the jobs behind it hold, so each pass adds a receiver, which gets past one more. */
 static uint64_t collect_jobs(struct session *session)
 {
     const struct ledger *ledger = session->ledger;
+    const ferry_channel_options options = {.size = sizeof options, .max_deliveries = 1000000};
     int64_t give_up = ferry_deadline(30);
+    ferry_receiver *receivers[RECEIVERS_MAX];
+    size_t count = 0;
     const struct job *owed;
     do {
-        drain(session, queues[0], give_up);
-        if (has_habit(session, HABIT_SETS_ASIDE))
-            drain(session, queues[1], give_up);
+        for (int i = 0; i <= has_habit(session, HABIT_SETS_ASIDE) && count < RECEIVERS_MAX; i++)
+            if (ferry_receiver_open(session->client, queues[i], &options, give_up,
+                                    &receivers[count++]) < 0)
+                violation("the auditor cannot open %s: %s", queues[i], ferry_last_error());
+        for (size_t i = 0; i < count; i++) {
+            for (ferry_message *message; (message = cargo_take(session, receivers[i]));) {
+                cargo_do_job(session, message);
+                ferry_release(message, NULL);
+            }
+        }
         owed = first_owed(ledger, session->worker->home);
     } while (owed && ferry_deadline(0) < give_up);
+    while (count)
+        ferry_receiver_close(receivers[--count]);
     if (owed)
         violation("job %td, from %s to %s, was lost while both lived", owed - ledger->jobs,
                   ledger->names[owed->source], ledger->names[owed->home]);
