@@ -164,7 +164,8 @@ static void check_drain(void *context)
         return;
     }
     if (backlog)
-        log_warning("stopping with %lu message%s undelivered; broker.drain_timeout sets how long "
+        log_warning("stopping with %lu message%s undelivered or retained; broker.drain_timeout "
+                    "sets how long "
                     "receivers have to take them",
                     backlog, backlog == 1 ? "" : "s");
     daemon->is_finished = true;

@@ -64,6 +64,9 @@ int safetensors_write(safetensors_writer *writer, size_t index, uint64_t offset,
 /** Make the file durable and give it its name. */
 int safetensors_commit(safetensors_writer *writer, safetensors_error *error);
 
+/** Discard the file of a process that is about to die. A signal handler may call this. */
+void safetensors_abandon(const safetensors_writer *writer);
+
 /** Free the writer, and discard its file unless that was committed. NULL is ignored. */
 void safetensors_release(safetensors_writer *writer);
 

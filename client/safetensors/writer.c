@@ -241,14 +241,19 @@ int safetensors_commit(safetensors_writer *writer, safetensors_error *error)
     return 0;
 }
 
+void safetensors_abandon(const safetensors_writer *writer)
+{
+    if (writer->hidden)
+        unlinkat(writer->folder, writer->hidden_name, 0);
+}
+
 void safetensors_release(safetensors_writer *writer)
 {
     if (!writer)
         return;
     if (writer->fd >= 0)
         close(writer->fd);
-    if (writer->hidden)
-        unlinkat(writer->folder, writer->hidden_name, 0);
+    safetensors_abandon(writer);
     if (writer->folder >= 0)
         close(writer->folder);
     free(writer->positions);

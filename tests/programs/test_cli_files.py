@@ -222,6 +222,19 @@ def test_a_killed_recv_leaves_nothing_and_the_message_comes_again(broker, build,
     wait_until(lambda: not channel(broker, "queue/q"), "the acknowledgement")
 
 
+def test_a_signal_ends_a_recv_that_waits_for_room_in_its_pool(brokers, spawn, tmp_path):
+    near, far = brokers.cluster(2, ["[pool.host]\nsize = 64MiB", "[pool.host]\nsize = 8MiB"])
+    source = write(tmp_path / "in", {"w": noise(2 * MIB - 2048)})
+    for broker in (near, far):
+        ok(broker.ferry("send", "queue/q", source))
+    receiver = spawn(["ferry", "recv", "queue/q@b0", "-o", tmp_path / "out"], env=far.env)
+    wait_until(lambda: far.stats()["pools"][0]["waiting_bytes"], "the wait for room")
+    receiver.terminate()
+    assert receiver.wait(60) == -signal.SIGTERM and os.listdir(tmp_path) == ["in"]
+    ok(near.ferry("recv", "queue/q", "-o", tmp_path / "out", "--timeout", 60))
+    assert contents(tmp_path / "out") == contents(source)
+
+
 def write_folder(folder, arrays, shards=3):
     folder.mkdir()
     weight_map = {

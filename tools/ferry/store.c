@@ -39,17 +39,34 @@ struct store {
 
 static const int stopping_signals[] = {SIGINT, SIGTERM, SIGHUP};
 
-static bool is_asked_to_stop(void)
+static const safetensors_writer *_Atomic unfinished;
+
+/* The broker delivers the message again, as after any death. */
+static void abandon_and_die(int number)
 {
-    sigset_t pending;
-    sigpending(&pending);
+    if (unfinished)
+        safetensors_abandon(unfinished);
+    signal(number, SIG_DFL);
+    raise(number);
+}
+
+static void catch_stopping_signals(void)
+{
     for (size_t i = 0; i < COUNT_OF(stopping_signals); i++) {
-        struct sigaction action;
-        if (sigismember(&pending, stopping_signals[i]) &&
-            sigaction(stopping_signals[i], NULL, &action) == 0 && action.sa_handler != SIG_IGN)
-            return true;
+        struct sigaction before;
+        if (sigaction(stopping_signals[i], NULL, &before) == 0 && before.sa_handler == SIG_DFL)
+            signal(stopping_signals[i], abandon_and_die);
     }
-    return false;
+}
+
+/* `how` is SIG_BLOCK or SIG_UNBLOCK. */
+static void mask_stopping_signals(int how)
+{
+    sigset_t stopping;
+    sigemptyset(&stopping);
+    for (size_t i = 0; i < COUNT_OF(stopping_signals); i++)
+        sigaddset(&stopping, stopping_signals[i]);
+    sigprocmask(how, &stopping, NULL);
 }
 
 static int write_run(struct store *store, size_t tensor, uint64_t position, const char *from,
@@ -58,8 +75,6 @@ static int write_run(struct store *store, size_t tensor, uint64_t position, cons
     safetensors_error error;
     for (uint64_t done = 0; done < bytes; done += WINDOW_BYTES) {
         uint64_t step = bytes - done < WINDOW_BYTES ? bytes - done : WINDOW_BYTES;
-        if (is_asked_to_stop())
-            return fail("interrupted; the file was not written");
         if (safetensors_write(store->writer, tensor, position + done, from + done, step, &error) <
             0)
             return fail("%s", error.text);
@@ -196,6 +211,9 @@ static int write_file(struct store *store, const struct selection *selection, co
     safetensors_error error;
     if (safetensors_create(path, &store->writer, &error) < 0)
         return fail("%s", error.text);
+    /* Fetching may wait for ever, for room in the pool. */
+    unfinished = store->writer;
+    mask_stopping_signals(SIG_UNBLOCK);
     int status = describe_file(store, selection);
     if (!status)
         progress_begin("receiving", selection->bytes);
@@ -207,6 +225,8 @@ static int write_file(struct store *store, const struct selection *selection, co
     }
     if (!status)
         status = empty_window(store);
+    mask_stopping_signals(SIG_BLOCK);
+    unfinished = NULL;
     if (!status && safetensors_commit(store->writer, &error) < 0)
         status = fail("%s", error.text);
     safetensors_release(store->writer);
@@ -219,13 +239,9 @@ int store_message(const struct call *call, ferry_message *message, const char *p
     store->message = message;
     store->timeout = fmax(call_seconds(call, "timeout", INFINITY), WINDOW_SECONDS_MIN);
 
-    /* A signal ends the program only between messages: by then the file is whole or gone, and the
-     * message is settled to match. */
-    sigset_t stopping, before;
-    sigemptyset(&stopping);
-    for (size_t i = 0; i < COUNT_OF(stopping_signals); i++)
-        sigaddset(&stopping, stopping_signals[i]);
-    sigprocmask(SIG_BLOCK, &stopping, &before);
+    /* A signal never falls between the file's getting its name and the acknowledgement. */
+    catch_stopping_signals();
+    mask_stopping_signals(SIG_BLOCK);
 
     struct selection selection;
     int status = selection_make(call, message, &selection);
@@ -235,7 +251,7 @@ int store_message(const struct call *call, ferry_message *message, const char *p
         status = fail("%s is written, but: %s", path, ferry_last_error());
     if (!status)
         progress_end("received", selection.count);
-    sigprocmask(SIG_SETMASK, &before, NULL);
+    mask_stopping_signals(SIG_UNBLOCK);
 
     *is_lost = store->is_lost;
     selection_free(&selection);
