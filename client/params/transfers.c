@@ -41,6 +41,15 @@ static int find_key(ferry_params_trainer *trainer, const char *name, struct key 
     return *found ? 0 : fail(-ENOENT, "there is no key '%.300s': declare it first", name);
 }
 
+/* Calls mostly list keys as they were declared, and a neighbour is in the cache when the table of
+ * names is not. */
+static struct key *neighbour_named(struct key *key, const char *name)
+{
+    struct key *next = key + 1;
+    bool is_in_group = next < key->group->keys + key->group->plan.key_count;
+    return name && is_in_group && strcmp(next->plan->name, name) == 0 ? next : NULL;
+}
+
 /* ---- Checking ------------------------------------------------------------------------------ */
 
 /* Of a tensor whose dtype and shape are those of a key. */
@@ -93,8 +102,8 @@ static int check_key(ferry_params_trainer *trainer, struct transfer *transfer, s
     const ferry_tensor *gradient = transfer->gradients ? &transfer->gradients[index] : NULL;
     const ferry_tensor *result = transfer->results ? &transfer->results[index] : NULL;
     const char *name = (gradient ? gradient : result)->name;
-    struct key *key;
-    int rc = find_key(trainer, name, &key);
+    struct key *key = index ? neighbour_named(transfer->keys[index - 1], name) : NULL;
+    int rc = key ? 0 : find_key(trainer, name, &key);
     if (rc < 0)
         return rc;
     if (gradient && result && result->name != name && (!result->name || strcmp(result->name, name)))

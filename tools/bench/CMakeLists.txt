@@ -41,7 +41,7 @@ if(zmq_FOUND)
 endif()
 
 # The parameter service.
-ferry_add_benchmark(work_queue_bench LIBRARIES ferry_params_kernels)
+ferry_add_benchmark(work_queue_bench LIBRARIES ferry_params)
 if(zmq_FOUND)
   ferry_add_benchmark(push_pull_bench LIBRARIES ferry_params_kernels PkgConfig::zmq)
 endif()

@@ -1,11 +1,14 @@
 /* tools/bench/work_queue_bench.c: what a whole server adds to its kernels.
  *
  * A round goes from two trainers' calls to their last wake-up, through the mailbox, the work queue
- * and one worker. The baseline calls the same kernel on the same gradients in a loop. */
+ * and one worker. The baseline calls the same kernel on the same gradients in a loop. The "alone"
+ * variant has the queue and its worker, but no trainers and no messages. */
 #include <pthread.h>
 #include <stdio.h>
+#include <sys/eventfd.h>
 
-#include "client/params/kernels.h"
+#include "client/params/runtime.h"
+#include "client/params/work.h"
 #include "tensorferry_params.h"
 #include "tools/bench/harness.h"
 
@@ -13,6 +16,7 @@
 #define KEY_BYTES (64 * KIB)
 #define TRAINERS 2
 #define ROUNDS 61
+#define KEYS_PER_REPLY 50 /* a server's slices of these keys have about as many */
 
 static const int64_t elements = KEY_BYTES / sizeof(float);
 
@@ -27,6 +31,14 @@ struct member {
 static struct member members[TRAINERS];
 static char names[KEYS][16];
 static char *loop_results;
+
+static struct sum {
+    struct task task;
+    struct step step;
+    const void *inputs[TRAINERS];
+} sums[KEYS];
+static struct task replies[KEYS / KEYS_PER_REPLY];
+static struct work *queue;
 
 static void *join(void *argument)
 {
@@ -56,17 +68,50 @@ static double plain_loop(void *context)
     size_t variants;
     step_kernel *kernel = kernel_variants(&variants)->run;
     double began = bench_now();
-    for (size_t key = 0; key < KEYS; key++) {
-        const void *inputs[] = {members[0].gradients[key].data, members[1].gradients[key].data};
-        struct step step = {.inputs = inputs,
-                            .input_count = TRAINERS,
-                            .result = loop_results + key * KEY_BYTES,
-                            .dtype = FERRY_FLOAT32,
-                            .bypass_cache = true,
-                            .scale = 1.0f / TRAINERS};
-        kernel(&step, 0, (size_t)elements);
+    for (size_t key = 0; key < KEYS; key++)
+        kernel(&sums[key].step, 0, (size_t)elements);
+    return (bench_now() - began) * 1e3;
+}
+
+static void finish_sum(struct task *task)
+{
+    task->missing = TRAINERS;
+    work_satisfy(queue, &replies[(container_of(task, struct sum, task) - sums) / KEYS_PER_REPLY]);
+}
+
+static void finish_reply(struct task *task)
+{
+    task->missing = KEYS_PER_REPLY;
+}
+
+static double queued_round(void *context)
+{
+    (void)context;
+    double began = bench_now();
+    for (size_t first = 0; first < KEYS; first += KEYS_PER_REPLY)
+        for (int rank = 0; rank < TRAINERS; rank++)
+            for (size_t key = first; key < first + KEYS_PER_REPLY; key++)
+                work_satisfy(queue, &sums[key].task);
+    for (int replied = 0; replied < KEYS / KEYS_PER_REPLY; replied += work_run_owned(queue)) {
+        REQUIRE(poll(&(struct pollfd){work_bell(queue), POLLIN, 0}, 1, 30000) == 1);
+        eventfd_read(work_bell(queue), &(eventfd_t){0});
     }
     return (bench_now() - began) * 1e3;
+}
+
+static void prepare_sums(void)
+{
+    for (size_t key = 0; key < KEYS; key++) {
+        struct sum *sum = &sums[key];
+        *sum = (struct sum){
+            .task = {.ranked.priority = key, TRAINERS, &sum->step, finish_sum},
+            .step = {sum->inputs, loop_results + key * KEY_BYTES, .elements = (size_t)elements,
+                     .input_count = TRAINERS, .dtype = FERRY_FLOAT32, .bypass_cache = true,
+                     .scale = 1.0f / TRAINERS},
+            .inputs = {members[0].gradients[key].data, members[1].gradients[key].data}};
+        replies[key / KEYS_PER_REPLY] =
+            (struct task){.missing = KEYS_PER_REPLY, .done = finish_reply};
+    }
 }
 
 static void compare(ferry_client *client, const char *name, uint64_t slice_bytes, const char *note)
@@ -114,8 +159,15 @@ static void work_queue(void)
     }
     ferry_client *client = bench_connect(broker, NULL);
     MUST(ferry_alloc(client, KEYS * KEY_BYTES, FERRY_HOST, FERRY_FOREVER, (void **)&loop_results));
+    prepare_sums();
     compare(client, "work-queue", 0, NULL);
     compare(client, "work-queue-unfused", KEY_BYTES, "each key in a message of its own");
+
+    MUST(work_start(NULL, 1, &queue));
+    bench_compare("work-queue-alone", "ms", ROUNDS, (struct bench_side){queued_round, NULL},
+                  (struct bench_side){plain_loop, NULL},
+                  "the queue and its worker, with no trainers and no messages");
+    work_stop(queue);
 }
 
 BENCH_MAIN({"work-queue", work_queue})
