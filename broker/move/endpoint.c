@@ -23,7 +23,8 @@ static int open_queue(struct endpoint *endpoint, const struct provider *provider
         attributes.wait_obj = FI_WAIT_SET;
         attributes.wait_set = endpoint->wait_set;
     }
-    int rc = fi_cq_open(domain->fid, &attributes, &endpoint->cq, NULL);
+    int rc = provider->must_be_polled ? -FI_ENOSYS
+                                      : fi_cq_open(domain->fid, &attributes, &endpoint->cq, NULL);
     if (rc == 0)
         return fi_control(&endpoint->cq->fid, FI_GETWAIT, &endpoint->fd);
     if (rc != -FI_ENOSYS && rc != -FI_EINVAL && rc != -FI_EOPNOTSUPP)

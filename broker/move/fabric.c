@@ -116,8 +116,8 @@ int fabric_open(struct fabric *fabric, struct loop *loop, const struct fabric_op
     const struct provider *provider = &fabric->provider;
     if (fabric->is_polled)
         log_fallback("polled_fabric",
-                     "provider %s has no wait descriptor, so an idle broker polls it every few "
-                     "milliseconds; EFA has one from libfabric 2.5",
+                     "provider %s has no usable wait descriptor, so an idle broker polls it every "
+                     "few milliseconds",
                      provider->name);
     if (!provider->follows_route)
         fabric->topology = topology_load(provider);

@@ -26,7 +26,7 @@ static const char *const environment[][2] = {
     /* Without a shared receive queue, closing posts to a freed endpoint (libfabric up to 2.6). */
     {"FI_OFI_RXM_USE_SRX", "1"},
     {"FI_OFI_RXM_MSG_RX_SIZE", "128"},
-    /* EFA offers a wait descriptor only without its shared-memory path. */
+    /* EFA's shared-memory path would leave files in /dev/shm, and install signal handlers. */
     {"FI_EFA_ENABLE_SHM_TRANSFER", "0"},
     /* libinfinipath would turn crashes into exit status 1, and leave files behind. */
     {"IPATH_NO_BACKTRACE", "1"},
@@ -255,6 +255,7 @@ int provider_open(struct provider *provider, const char *name, const char *names
                                   .is_tcp = is_tcp,
                                   .follows_route = is_tcp && !names,
                                   .needs_wait_set = is_net,
+                                  .must_be_polled = strcmp(name, "efa") == 0,
                                   .packet_bytes = is_tcp     ? 16384
                                                   : is_verbs ? rxm_eager_bytes()
                                                              : 8192};

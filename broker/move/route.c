@@ -40,7 +40,8 @@ struct route {
     const struct detour *detour;
     void *detour_state;
     struct timer *timer; /* for what may not happen inside the caller's call */
-    int64_t poll_requested_at;
+    struct timer *poll_timer;
+    bool is_requesting_polls;
 
     struct list transfers, refused;
     struct list classes[SIZE_CLASSES];
@@ -119,13 +120,15 @@ static int choose_rail(const struct route *route, uint32_t near_nics)
     return best;
 }
 
-static void request_polling(struct route *route)
+/* Serving a read gives a polled peer no completion, so only this keeps it from dozing off. */
+static void request_polling(void *context)
 {
-    int64_t now = loop_now(route->link.fabric->loop);
-    if (!route->link.is_peer_polled || now - route->poll_requested_at < POLL_REQUEST_INTERVAL)
+    struct route *route = context;
+    route->is_requesting_polls = route_has_pulls(route);
+    if (!route->is_requesting_polls)
         return;
-    route->poll_requested_at = now;
     route_write(route, FRAME_POLL, NULL, 0);
+    loop_timer_set(route->poll_timer, loop_now(route->link.fabric->loop) + POLL_REQUEST_INTERVAL);
 }
 
 static void dispatch(struct route *route)
@@ -135,7 +138,8 @@ static void dispatch(struct route *route)
         int index = choose_rail(route, cut->near_nics);
         route->loads[index] += weight_of(&cut->slice);
         rail_submit(route->rails[index], &cut->slice);
-        request_polling(route);
+        if (route->link.is_peer_polled && !route->is_requesting_polls)
+            request_polling(route);
     }
 }
 
@@ -293,10 +297,8 @@ struct route *route_create(const struct route_options *options)
 {
     size_t table_bytes = options->region_count * sizeof *options->regions;
     struct route *route = calloc(1, sizeof *route + table_bytes);
-    if (!route || !(route->timer = loop_timer(options->fabric->loop, run_deferred, route))) {
-        free(route);
+    if (!route)
         return NULL;
-    }
     route->link = *options;
     route->link.regions = memcpy(route->regions, options->regions, table_bytes);
     list_init(&route->transfers);
@@ -304,7 +306,12 @@ struct route *route_create(const struct route_options *options)
     list_init(&route->waiting);
     for (size_t i = 0; i < SIZE_CLASSES; i++)
         list_init(&route->classes[i]);
-    return route;
+    route->timer = loop_timer(options->fabric->loop, run_deferred, route);
+    route->poll_timer = loop_timer(options->fabric->loop, request_polling, route);
+    if (route->timer && route->poll_timer)
+        return route;
+    route_destroy(route, NULL);
+    return NULL;
 }
 
 int route_start(struct route *route, const struct detour *detour)
@@ -324,5 +331,6 @@ void route_destroy(struct route *route, const char *reason)
     if (route->detour_state)
         route->detour->close(route->detour_state, reason);
     loop_timer_free(route->timer);
+    loop_timer_free(route->poll_timer);
     free(route);
 }

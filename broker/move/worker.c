@@ -12,6 +12,7 @@
 #include <unistd.h>
 
 #include "broker/io/loop.h"
+#include "common/crowding.h"
 
 #define MICROSECOND INT64_C(1000)
 #define THREAD_SPIN (50 * MICROSECOND)
@@ -40,6 +41,7 @@ struct worker {
     pthread_t thread;
     pthread_mutex_t turn;
     atomic_bool is_wanted, is_stopping;
+    int64_t crowded_until;
 };
 
 static bool has_thread(const struct worker *worker)
@@ -144,7 +146,7 @@ static int64_t next_poll(const struct endpoint *endpoint, int64_t now)
 {
     int64_t quiet = now - endpoint->active_at, nap = NAP_MIN + quiet / 8;
     int64_t longest = endpoint->fd < 0 ? POLLED_NAP_MAX : RETRY_NAP_MAX;
-    if (endpoint->fd < 0 && quiet < POLLED_SPIN)
+    if (endpoint->fd < 0 && quiet < POLLED_SPIN && now >= endpoint->worker->crowded_until)
         return 0;
     return now + (nap < longest ? nap : longest);
 }
@@ -189,9 +191,11 @@ static void *run(void *context)
         collect_events(worker, 0);
         for (struct list *node; (node = inbox_take(worker));)
             heat(owner_of(node, struct endpoint, woken), now);
-        if (step_endpoints(worker, now))
+        bool has_worked = step_endpoints(worker, now);
+        if (has_worked)
             worked_at = now = now_of(worker);
-        int64_t wake_at = now - worked_at < THREAD_SPIN ? 0 : prepare_to_sleep(worker);
+        bool may_spin = now - worked_at < THREAD_SPIN && now >= worker->crowded_until;
+        int64_t wake_at = has_worked || may_spin ? 0 : prepare_to_sleep(worker);
         pthread_mutex_unlock(&worker->turn);
 
         /* The ring that announces the stop may have been collected in this very turn. */
@@ -200,6 +204,10 @@ static void *run(void *context)
                                    (wake_at - now) % NS_PER_SECOND};
             ppoll(&(struct pollfd){.fd = worker->epoll, .events = POLLIN}, 1,
                   wake_at == INT64_MAX ? NULL : &nap, NULL);
+        } else if (!has_worked) {
+            sched_yield(); /* whoever it waits for may be waiting for this very core */
+            if (now_of(worker) - now > CROWDED_YIELD_NS)
+                worker->crowded_until = now + CROWDED_PAUSE_NS;
         }
         /* A mutex is not fair: without this, a busy thread would keep it for ever. */
         while (worker->is_wanted)

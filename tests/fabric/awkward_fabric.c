@@ -1,12 +1,11 @@
-/* tests/fabric/awkward_fabric.c: libfabric, with EFA's differences forced on the provider that
- * runs.
+/* tests/fabric/awkward_fabric.c: libfabric, with EFA's differences forced on TCP.
  *
  * Name it as fabric.library. It passes everything on to the real library, and aborts when its
  * caller breaks a rule that it has announced. AWKWARD_FABRIC holds any of these words:
  *
  *   no-wait      completion queues have no descriptor
  *   reorder      some reads land long after later ones, and completions come back to front
- *   small        the largest message is 2 KiB, and a read has one piece
+ *   small        the largest message is 8 KiB, and a read has one piece
  *   short        four operations in each direction, and sometimes fewer
  *   descriptors  registered local buffers, virtual addresses and committed pages are required */
 #include <dlfcn.h>
@@ -20,7 +19,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define LARGEST_MESSAGE 2048
+#define LARGEST_MESSAGE 8192
 #define QUEUE_DEPTH 4
 #define OVERTAKERS 9 /* reads that finish before one that is held back */
 #define REGISTRATIONS_MAX 1024
@@ -106,8 +105,7 @@ static int register_memory(struct fid *domain, const struct fi_mr_attr *attribut
     return rc;
 }
 
-/* EFA also refuses while it resolves a peer or waits for credit, below the depth that it reports.
- */
+/* EFA also refuses below the depth that it reports, while it waits for a peer or for credit. */
 static bool is_full(const struct queue *queue)
 {
     return is_forced("short") && queue->sending >= QUEUE_DEPTH - 1;

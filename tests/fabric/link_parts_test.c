@@ -147,6 +147,8 @@ static void only_the_latest_unused_peers_are_remembered(void **state)
     peers_clear(&peers);
 }
 
+/* An invented machine. Socket 0 has NIC a beside a GPU on one switch, and NIC b on another port.
+ * Socket 1 has NIC c and a GPU. (The file cannot say so: hwloc's own parser takes no comments.) */
 static void the_nearest_nics_are_found(void **state)
 {
     (void)state;

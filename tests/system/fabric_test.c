@@ -56,17 +56,18 @@ static void a_peer_that_is_killed_in_a_transfer_and_restarted_starts_afresh(void
     if (status == 0) {
         assert_int_equal(pattern_seed(message), 1);
         ferry_release(message, NULL);
-    }
-    if (status == 0 || status == -ENOLINK)
         status = ferry_recv(receiver, SOON, &message);
-    assert_fails(status, EHOSTDOWN);
+    }
+    assert_true(status == -EHOSTDOWN || status == -ENOLINK);
     assert_error_mentions("b0");
     wait_until(used_bytes(&brokers[1]) < 32 * MiB);
     ferry_disconnect(source);
 
     broker_restart(&brokers[0]);
     source = client_of(&brokers[0], "source");
-    assert_fails(ferry_recv(receiver, BRIEFLY, &message), ETIMEDOUT);
+    /* The lost message may be reported apart from the lost link. */
+    status = ferry_recv(receiver, BRIEFLY, &message);
+    assert_fails(status == -ENOLINK ? ferry_recv(receiver, BRIEFLY, &message) : status, ETIMEDOUT);
     send_pattern(source, sender_of(source, "mailbox/box", NULL), 3 * MiB, 2);
     assert_int_equal(consume_pattern(receiver), 2);
     ferry_disconnect(source);

@@ -37,8 +37,7 @@ static void answer(struct fetch *fetch, int code, const char *reason)
 
 static void fail(struct fetch *fetch, const char *reason)
 {
-    answer(fetch, -ENOLINK,
-           sentence("the broker that holds the tensors did not deliver them: %s", reason).text);
+    answer(fetch, -ENOLINK, replica_explain_loss(fetch->cargo->replica, reason).text);
 }
 
 static void expire(struct pending *pending)

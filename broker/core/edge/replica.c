@@ -122,18 +122,20 @@ static void pin_at_origin(struct replica *replica)
     pin_at(replica, replica->cargo->key.origin, annex_text(replica->origin_address));
 }
 
+struct sentence replica_explain_loss(const struct replica *replica, const char *reason)
+{
+    const char *address = annex_text(replica->origin_address);
+    size_t length = strlen(address);
+    bool has_name = replica->origin_address && length < replica->origin_address->bytes;
+    return sentence("the broker that holds its tensors%s did not deliver them: %s",
+                    has_name ? sentence(", %s at %s,", address + length + 1, address).text : "",
+                    reason);
+}
+
 static void attempt_failed(struct replica *replica, const char *reason)
 {
     if (replica->source == replica->cargo->key.origin) {
-        const char *address = annex_text(replica->origin_address);
-        size_t length = strlen(address);
-        bool has_name = replica->origin_address && length < replica->origin_address->bytes;
-        give_up(replica, -ENOLINK,
-                sentence("the broker that holds its tensors%s%s did not deliver them: %s",
-                         has_name ? ", " : "",
-                         has_name ? sentence("%s at %s,", address + length + 1, address).text : "",
-                         reason)
-                    .text);
+        give_up(replica, -ENOLINK, replica_explain_loss(replica, reason).text);
         return;
     }
     unpin(replica);

@@ -61,4 +61,7 @@ static inline bool replica_lacks_room(const struct replica *replica)
     return list_is_listed(&replica->claim.waiting) && !replica->claim.has_room;
 }
 
+/** That its origin failed it, with that broker's name. */
+struct sentence replica_explain_loss(const struct replica *replica, const char *reason);
+
 void replica_free(struct replica *replica);
