@@ -94,8 +94,11 @@ static void on_paths_ready(void *context)
     transport->state = TRANSPORT_UP;
     transport->peer->was_linked = true;
     transport->peer->last_error.text[0] = '\0';
-    log_info("link %s %s is up, on %s", transport->has_dialled ? "to" : "from",
-             transport->peer->name, host->fabric.provider.name);
+    if (host->fabric.provider.follows_route)
+        interface_of(&transport->local, transport->interface);
+    log_info("link %s %s is up, on %s%s%s", transport->has_dialled ? "to" : "from",
+             transport->peer->name, host->fabric.provider.name,
+             *transport->interface ? " through " : "", transport->interface);
 }
 
 static int on_frame(void *context, const void *frame, size_t bytes)

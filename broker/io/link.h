@@ -51,6 +51,7 @@ struct transport {
     struct resolved resolved;
     unsigned next_address;
     union ip_address local, remote;
+    char interface[IF_NAMESIZE]; /* of `local`, if the data follows it and the link is up */
     struct tls tls;
 
     struct timer *timer;

@@ -5,6 +5,7 @@
 #include "broker/io/link_address.h"
 
 #include <errno.h>
+#include <ifaddrs.h>
 #include <limits.h>
 #include <netdb.h>
 #include <pthread.h>
@@ -78,6 +79,25 @@ int socket_ends(int fd, union ip_address *local, union ip_address *remote)
     unmap(local);
     unmap(remote);
     return 0;
+}
+
+static bool is_same_host(const union ip_address *one, const union ip_address *other)
+{
+    return one->any.sa_family == other->any.sa_family &&
+           (ip_is_v6(one) ? IN6_ARE_ADDR_EQUAL(&one->v6.sin6_addr, &other->v6.sin6_addr)
+                          : one->v4.sin_addr.s_addr == other->v4.sin_addr.s_addr);
+}
+
+void interface_of(const union ip_address *address, char name[IF_NAMESIZE])
+{
+    struct ifaddrs *list;
+    snprintf(name, IF_NAMESIZE, "any");
+    if (getifaddrs(&list) < 0)
+        return;
+    for (const struct ifaddrs *entry = list; entry; entry = entry->ifa_next)
+        if (entry->ifa_addr && is_same_host(address, (const void *)entry->ifa_addr))
+            snprintf(name, IF_NAMESIZE, "%s", entry->ifa_name);
+    freeifaddrs(list);
 }
 
 static void resolve(const char *text, int flags, struct resolved *resolved)

@@ -1,5 +1,7 @@
 /* broker/io/link_address.h: from HOST:PORT, or a name in the rendezvous folder, to IP addresses. */
 #pragma once
+#include <net/if.h>
+
 #include "broker/move/ip.h"
 #include "broker/move/reason.h"
 #include "tensorferry.h"
@@ -21,6 +23,9 @@ void ip_format(const union ip_address *address, int port, char text[ADDRESS_TEXT
 
 /** The two ends of a connected socket. IPv4 addresses that IPv6 has mapped come back as IPv4. */
 int socket_ends(int fd, union ip_address *local, union ip_address *remote);
+
+/** The name of the interface that has this address, or "any" if none has. */
+void interface_of(const union ip_address *address, char name[IF_NAMESIZE]);
 
 struct resolved {
     unsigned count; /* 0 on failure */

@@ -41,7 +41,13 @@ static int bind_listener(struct links *links, const union ip_address *address)
             return -errno;
         usleep(BIND_PAUSE_MICROSECONDS);
     }
-    return listen(fd, SOMAXCONN) < 0 ? -errno : 0;
+    return 0;
+}
+
+static int explain_port(const struct links *links, int status, struct reason *reason)
+{
+    return explain(reason, status, "cannot listen on %s: %s; change fabric.listen", links->listen,
+                   strerror(-status));
 }
 
 static int open_port(struct links *links, const struct link_settings *settings,
@@ -55,8 +61,7 @@ static int open_port(struct links *links, const struct link_settings *settings,
     ip_format(bound, ip_port(bound), links->listen);
     int rc = bind_listener(links, bound);
     if (rc < 0)
-        return explain(reason, rc, "cannot listen on %s: %s; change fabric.listen", links->listen,
-                       strerror(-rc));
+        return explain_port(links, rc, reason);
     getsockname(links->listener, &bound->any, &(socklen_t){sizeof *bound});
     ip_format(bound, ip_port(bound), links->listen);
 
@@ -185,6 +190,9 @@ int links_start(struct links *links, struct core *core, const struct detour *det
     links->watch = loop_watch(fabric->loop, links->listener, POLLIN, on_connection, links);
     links->pause = loop_timer(fabric->loop, resume_accepting, links);
     int rc = links->watch && links->pause ? 0 : -ENOMEM;
+    /* Only now: pinning the pools may have taken longer than a peer waits for a handshake. */
+    if (rc == 0 && listen(links->listener, SOMAXCONN) < 0)
+        rc = explain_port(links, -errno, &cause);
     if (rc == 0 && links->rendezvous)
         rc = rendezvous_publish(links->rendezvous, self->name, self->address, &cause);
     if (tell(rc, &cause, reason, capacity) < 0)
@@ -282,9 +290,10 @@ static json_t *describe_peer(const struct peer *peer, const struct provider *pro
     size_t length = strlen(error);
     while (!text_is_utf8(error, length))
         length--; /* it was cut short inside a character, or quotes a damaged file */
-    return json_pack("{ss ss ss ss so si si sI sI sI sI ss%}", "name", peer->name, "address",
-                     peer->address, "state", *error ? "down" : "idle", "provider", provider->name,
-                     "nics", describe_nics(provider), "links", 0, "rails_up", 0, "rail_failures",
+    return json_pack("{ss ss sb ss ss so si si sI sI sI sI ss%}", "name", peer->name, "address",
+                     peer->address, "is_configured", peer->is_configured, "state",
+                     *error ? "down" : "idle", "provider", provider->name, "nics",
+                     describe_nics(provider), "links", 0, "rails_up", 0, "rail_failures",
                      (json_int_t)traffic->rail_failures, "bytes_in", (json_int_t)traffic->bytes_in,
                      "bytes_out", (json_int_t)traffic->bytes_out, "staged_bytes",
                      (json_int_t)traffic->staged_bytes, "last_error", error, length);
@@ -298,6 +307,8 @@ static void add_link(json_t *entry, const struct transport *transport)
                      json_integer_value(count) ? MIN(json_integer_value(rails), ready) : ready);
     json_integer_set(count, json_integer_value(count) + 1);
     json_string_set(json_object_get(entry, "state"), "up");
+    if (*transport->interface)
+        json_object_set_new(entry, "nics", json_pack("[s]", transport->interface));
 }
 
 void links_describe(struct links *links, json_t *report)

@@ -90,6 +90,6 @@ void links_pull(void *transport, struct pull *pull);
 
 /** Add two members to a report:
  *   fabric   {provider, reason, libfabric, listen, address, nics[], rails, threads, refused}
- *   peers[]  {name, address, state, provider, nics[], links, rails_up, rail_failures, bytes_in,
- *             bytes_out, staged_bytes, last_error}, where state is "up", "down" or "idle" */
+ *   peers[]  {name, address, is_configured, state, provider, nics[], links, rails_up,
+ *             rail_failures, bytes_in, bytes_out, staged_bytes, last_error} */
 void links_describe(struct links *links, struct json_t *report);

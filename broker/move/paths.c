@@ -285,6 +285,9 @@ void paths_check(struct paths *paths)
 void paths_drain(struct paths *paths)
 {
     struct path *path = &paths->all[STREAM_PATH];
+    /* No pull can be confirmed any more, so reading on would only put the end off. */
+    for (unsigned i = 1; i <= paths->link.rail_count; i++)
+        close_path(&paths->all[i]);
     for (int step = 0; step < DRAIN_STEPS && path->is_ready; step++) {
         worker_wake(&path->endpoint);
         if (!worker_step(worker_of(path)))

@@ -57,7 +57,7 @@ int paths_take_offer(struct paths *paths, const struct path_offer *offer, const 
  * progress has failed by itself. */
 void paths_check(struct paths *paths);
 
-/** Send and deliver what frames can be without waiting, before an end. Not from a callback. */
+/** Before an end: stop reading, and pass on what frames can be at once. Not from a callback. */
 void paths_drain(struct paths *paths);
 
 unsigned paths_ready_rails(const struct paths *paths);

@@ -3,8 +3,7 @@
  *
  *   FERRY_TEST_PROVIDER     default tcp
  *   FERRY_TEST_LIBRARY      the libfabric to load
- *   FERRY_TEST_DOOMED_RAIL  the interface of rail 0, in a throw-away machine: the last test takes
- * it down for good */
+ *   FERRY_TEST_DOOMED_RAIL  rail 0's interface, which the last test takes down for good */
 #include <setjmp.h>
 #include <stdarg.h>
 #include <stddef.h>
@@ -150,6 +149,8 @@ static void link_up(struct links_config config)
 {
     char reason[512];
     config.rails = 2;
+    if (!config.peer_timeout)
+        config.peer_timeout = PATIENCE / 3;
     start(&reader, "reader", config);
     start(&source, "source", config);
     for (uint64_t i = 0; i < POOL_BYTES / 8; i++)
@@ -279,7 +280,7 @@ static void nothing_lands_after_a_pull_has_failed(void **state)
 {
     enum { PULLS = 400 };
     static struct errand errands[PULLS];
-    link_up((struct links_config){.threads = *state, .peer_timeout = 2 * NS_PER_SECOND});
+    link_up((struct links_config){.threads = *state});
     for (size_t i = 0; i < PULLS; i++)
         pull(&errands[i], &whole_pool, 1);
     run_until(peer_figure(&reader, "bytes_in") > 0);
@@ -338,7 +339,7 @@ static void frames_and_reads_survive_their_rail_going_down(void **state)
     const char *interface = getenv("FERRY_TEST_DOOMED_RAIL");
     if (!interface)
         skip();
-    link_up((struct links_config){.threads = *state, .peer_timeout = 3 * NS_PER_SECOND});
+    link_up((struct links_config){.threads = *state, .peer_timeout = 5 * NS_PER_SECOND});
     struct errand errand;
     pull(&errand, &whole_pool, 1);
     run_until(peer_figure(&reader, "bytes_in") > 0);

@@ -172,6 +172,7 @@ def test_host_names_and_an_advertised_address(start):
     assert far.address == f"localhost:{port}"
     carry(near, far)
     assert peer(near.client, "far")["address"] == f"localhost:{port}"
+    assert not peer(near.client, "far")["is_configured"]
 
 
 def test_ipv6(start):

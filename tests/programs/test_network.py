@@ -86,6 +86,8 @@ def test_a_firewall_needs_only_the_fixed_ports_in_one_direction(hosts):
     receiver = far.client.receiver("mailbox/box")
     near.client.sender("mailbox/box@h1", timeout=SOON).send({"data": pattern(8 * MIB)}, SOON)
     assert holds(receiver.recv(SOON), 8 * MIB)
+    assert peer(near.client, "h1")["nics"] == ["rail0"]
+    assert peer(near.client, "h1")["is_configured"]
 
 
 def test_closed_data_ports_are_named_as_the_cause(hosts):
