@@ -204,6 +204,8 @@ def test_reprs_say_what_a_thing_is(broker, client, ends):
         (lambda client: client.sender("topic/t").send(1, version=-1), "version"),
         (lambda client: client.sender("topic/t").send(1, parts=2), "version"),
         (lambda client: client.receiver("queue/q").recv(float("nan")), "NaN"),
+        (lambda client: client.pack(1, metadata={"loss": float("nan")}), "must be JSON"),
+        (lambda client: client.pack(1, metadata="note"), "a dict or bytes"),
         (lambda client: client.empty(-1), "shape"),
         (lambda client: client.pack(1, dtype="int8"), "bfloat16"),
     ],

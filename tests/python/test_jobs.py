@@ -25,6 +25,12 @@ def test_connecting_to_nothing_says_how_to_start_a_broker(tmp_path):
         tensorferry.connect(Path("/tmp") / f"{tmp_path.name}-absent.sock")
 
 
+def test_a_wrong_namespace_is_not_taken_for_a_missing_broker(broker):
+    with pytest.raises(tensorferry.Error, match="absent") as caught:
+        tensorferry.connect(namespace="absent")
+    assert "local_broker" not in str(caught.value)
+
+
 def test_a_local_broker_comes_and_goes(monkeypatch):
     monkeypatch.setenv("FERRY_SOCKET", "earlier")
     with tensorferry.local_broker(16 << 20, settings={"broker.name": "mine"}) as broker:

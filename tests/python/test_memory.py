@@ -90,7 +90,7 @@ def test_a_loan_comes_back_with_the_last_view(client, ends, channels):
 def test_pool_tensors_are_lent(client, ends):
     sender, receiver = ends("mailbox/m")
     pooled = client.empty((4, 1000), torch.float32).zero_()
-    array = client.empty(3, np.int16)
+    array = client.empty(3, np.longlong)
     array[:] = 0
     assert client.is_lendable([pooled[1], array]) and not client.is_lendable(pooled[:, 1])
     assert not client.is_lendable([array, array.copy()])

@@ -51,6 +51,7 @@ def install(what, folder):
     return python
 
 
+@pytest.mark.full
 @pytest.mark.timeout(900)
 def test_the_wheel_runs_where_none_of_the_builds_libraries_are(root, build, tmp_path):
     pytest.importorskip("auditwheel")
@@ -71,9 +72,10 @@ def test_the_wheel_runs_where_none_of_the_builds_libraries_are(root, build, tmp_
     run("unshare", "-rm", "sh", "-c", " && ".join(script), JOB, cwd=tmp_path)
 
 
-@pytest.mark.full
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("source", ["{root}", "git+file://{root}"])
+@pytest.mark.parametrize(
+    "source", ["{root}", pytest.param("git+file://{root}", marks=pytest.mark.full)]
+)
 def test_pip_installs_from_the_source(root, tmp_path, source):
     if source.startswith("git") and not (root / ".git").exists():
         pytest.skip("needs a git checkout")

@@ -218,6 +218,8 @@ def endless():
     [
         (lambda: {"a": [object()]}, TypeError, "'a.0' is a object, and nothing is pickled"),
         (lambda: {frozenset(): 1}, TypeError, "a key must be"),
+        (lambda: torch.nn.Linear(1, 1), TypeError, "use its state_dict"),
+        (lambda: np.datetime64(1, "ns"), TypeError, "datetime64"),
         (endless, ValueError, "contains itself"),
         (lambda: {"a\0b": ONE}, ValueError, "cannot name a tensor"),
         (lambda: {"n" * 5000: ONE}, tensorferry.Error, "4095"),

@@ -431,6 +431,9 @@ def wait(things: Iterable[W], timeout: float | None = None) -> list[W]:
     is worth trying again.
     """
     deadline, candidates = _native.deadline(timeout), list(things)
+    for thing in candidates:
+        if not isinstance(thing, (_Port, Ticket, Draft)):
+            raise TypeError(f"wait for receivers, senders, tickets and drafts, not for {thing!r}")
     events = [event for thing in candidates if (event := thing._event())]
     if len(events) != len(candidates):
         raise InvalidArgument(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import errno
 import json
 import os
 import sys
@@ -62,7 +61,7 @@ def connect(
             patience=_native.FOREVER,
         )
     except Error as error:
-        if error.errno not in (errno.ENOENT, errno.ECONNREFUSED):
+        if not str(error).startswith("no broker"):
             raise
         advice = "From Python, `with tensorferry.local_broker():` starts a private one."
         raise Error(f"{str(error).rstrip('.')}. {advice}", error.errno) from None

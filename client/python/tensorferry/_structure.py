@@ -37,9 +37,14 @@ def _metadata(structure: Any, users: Metadata = None) -> bytes:
             raise InvalidArgument("metadata in bytes goes only with a flat dict of tensors")
         return users
     fields = {} if structure == _FLAT else {"python": structure}
+    if not isinstance(users, (Mapping, type(None))):
+        raise InvalidArgument(f"metadata is a dict or bytes, not a {type(users).__qualname__}")
     if users:
         fields["metadata"] = dict(users)
-    return _encode(fields).encode() if fields else b""
+    try:
+        return _encode(fields).encode() if fields else b""
+    except (TypeError, ValueError) as error:
+        raise InvalidArgument(f"metadata must be JSON ({error}); send it in the value") from None
 
 
 BARE = _metadata({"tensor": BARE_NAME})
@@ -115,7 +120,7 @@ class Flattener:
             tag = "bytes" if isinstance(value, bytes) else "bytearray"
             return {tag: self._add(path, [(memoryview(value),)])}
         if is_subclass(kind, "numpy", "generic"):
-            if isinstance(value.item(), (int, float, complex)):
+            if value.dtype.kind not in "mM" and isinstance(value.item(), (int, float, complex)):
                 return _plain(value.item())
         else:
             try:
@@ -124,10 +129,10 @@ class Flattener:
                 if self._writing and path is not None:
                     return None
         place = "the value" if path is None else repr(path)
-        raise TypeError(
-            f"{place} is a {kind.__qualname__}, and nothing is pickled; use tensors, dicts, lists, "
-            "tuples, numbers, strings, bytes and None"
-        )
+        advice = "tensors, dicts, lists, tuples, numbers, strings, bytes and None"
+        if hasattr(kind, "state_dict"):
+            advice = "its state_dict()"
+        raise TypeError(f"{place} is a {kind.__qualname__}, and nothing is pickled; use {advice}")
 
     def _add(self, path: str | None, pieces: Iterable[tuple[Any, ...]]) -> str:
         name = first = BARE_NAME if path is None else path

@@ -51,8 +51,10 @@ _DTYPE_CODES = _native.dtypes()
 
 class _Dtypes(dict[Any, int]):
     def __missing__(self, dtype: Any) -> int:
-        # A scalar type, such as numpy.float32, has a name; dtypes and strings print theirs.
-        name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.").removesuffix("_")
+        # Dtypes and strings print their names. A scalar type has one, but may be an alias.
+        name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+        if isinstance(dtype, type) and is_subclass(dtype, "numpy", "generic"):
+            name = sys.modules["numpy"].dtype(dtype).name
         if name not in _DTYPE_CODES:
             raise InvalidArgument(f"{dtype!r} is not one of the dtypes {', '.join(_DTYPE_CODES)}")
         self[dtype] = _DTYPE_CODES[name]
