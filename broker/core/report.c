@@ -159,9 +159,10 @@ static json_t *report_latency(const uint64_t *buckets)
                      percentile(buckets, samples, 0.99));
 }
 
-static json_t *report_channel(struct channel *channel, const struct lane_totals *lanes)
+static json_t *report_channel(struct channel *channel, const struct channel_figures *figures,
+                              const struct lane_totals *lanes)
 {
-    uint64_t depth = channel->depth + lanes->depth;
+    uint64_t depth = figures->depth;
     uint64_t latency[LATENCY_BUCKETS];
     for (int i = 0; i < LATENCY_BUCKETS; i++)
         latency[i] = channel->retired_latency[i] + lanes->latency[i];
@@ -170,16 +171,16 @@ static json_t *report_channel(struct channel *channel, const struct lane_totals 
         (is_topic ? channel->awaited_count : depth) ? channel_slowest(channel) : NULL;
     json_t *report = json_pack(
         "{so so so so so so so so so so so so so so so so}", "name", text(channel->name), "depth",
-        count(depth), "bytes", count(channel->bytes + lanes->bytes), "unacknowledged",
+        count(depth), "bytes", count(figures->bytes), "unacknowledged",
         count(channel->unacknowledged), "max_messages", count(channel->max_messages), "max_bytes",
         channel->max_bytes == UINT64_MAX ? json_null() : count(channel->max_bytes), "senders",
         count(channel->sender_count), "receivers", count(channel->receiver_count),
         "waiting_senders", count(channel->wanting_count), "held_by",
         slowest ? text(slowest->label) : json_null(), "messages_total",
-        count(channel->messages_total + lanes->messages_total), "bytes_total",
-        count(channel->bytes_total + lanes->bytes_total), "redelivered_total",
-        count(channel->redelivered_total), "set_aside_total", count(channel->set_aside_total),
-        "lost_total", count(channel->lost_total), "latency", report_latency(latency));
+        count(figures->messages_total), "bytes_total", count(figures->bytes_total),
+        "redelivered_total", count(channel->redelivered_total), "set_aside_total",
+        count(channel->set_aside_total), "lost_total", count(channel->lost_total), "latency",
+        report_latency(latency));
     if (is_topic) {
         json_object_set_new(report, "version",
                             channel->has_version ? count(channel->version) : json_null());
@@ -232,11 +233,28 @@ static json_t *report_totals(const struct space *space, const struct traffic *tr
                      report_latency(traffic->latency), "latency_buckets", buckets);
 }
 
-json_t *core_report(struct space *space)
+static struct channel_figures figures_of(const struct channel *channel,
+                                         const struct lane_totals *lanes)
+{
+    uint64_t depth = channel->depth + lanes->depth;
+    /* The broker does not see a sender wait on a direct lane. */
+    bool is_full_mailbox = channel->kind == KIND_MAILBOX && depth >= channel->max_messages;
+    return (struct channel_figures){.name = channel->name,
+                                    .depth = depth,
+                                    .bytes = channel->bytes + lanes->bytes,
+                                    .senders = channel->sender_count,
+                                    .receivers = channel->receiver_count,
+                                    .messages_total =
+                                        channel->messages_total + lanes->messages_total,
+                                    .bytes_total = channel->bytes_total + lanes->bytes_total,
+                                    .is_full = channel->wanting_count || is_full_mailbox};
+}
+
+json_t *core_summary(struct space *space, channel_visitor *visit, void *context)
 {
     static const struct lane_totals none;
     struct core *core = space->core;
-    json_t *pools = json_array(), *clients = json_array(), *channels = json_array();
+    json_t *pools = json_array(), *clients = json_array(), *channels = visit ? NULL : json_array();
     struct lane_totals *all = NULL, *totals;
     struct traffic traffic = space->retired;
 
@@ -252,7 +270,12 @@ json_t *core_report(struct space *space)
     }
     for (struct channel *channel = space->channels; channel; channel = channel->hh.next) {
         HASH_FIND_PTR(all, &channel, totals);
-        json_array_append_new(channels, report_channel(channel, totals ? totals : &none));
+        const struct lane_totals *lanes = totals ? totals : &none;
+        struct channel_figures figures = figures_of(channel, lanes);
+        if (visit)
+            visit(context, &figures);
+        else
+            json_array_append_new(channels, report_channel(channel, &figures, lanes));
     }
     totals = all;
     HASH_CLEAR(hh, all);
@@ -261,11 +284,17 @@ json_t *core_report(struct space *space)
         free(totals);
     }
 
-    json_t *report = json_pack(
-        "{s{so so} so so so so so s[]}", "broker", "name", text(core->self.name), "namespace",
-        text(space->name), "totals", report_totals(space, &traffic), "pools", pools, "clients",
-        clients, "channels", channels, "remote_channels", report_remote_channels(space), "peers");
+    json_t *report =
+        json_pack("{s{so so} so so so so* so* s[]}", "broker", "name", text(core->self.name),
+                  "namespace", text(space->name), "totals", report_totals(space, &traffic), "pools",
+                  pools, "clients", clients, "channels", channels, "remote_channels",
+                  visit ? NULL : report_remote_channels(space), "peers");
     if (core->io.describe)
         core->io.describe(core->io.context, space->context, report);
     return report;
+}
+
+json_t *core_report(struct space *space)
+{
+    return core_summary(space, NULL, NULL);
 }

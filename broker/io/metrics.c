@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "broker/core/core.h"
 #include "common/lane.h"
 
 #define OTHER_PEERS "(other)"
@@ -75,7 +76,11 @@ static double number_of(const json_t *object, const char *field)
 
 static void add(json_t *row, const char *field, double amount)
 {
-    json_object_set_new(row, field, json_real(number_of(row, field) + amount));
+    json_t *sum = json_object_get(row, field);
+    if (json_is_real(sum))
+        json_real_set(sum, json_real_value(sum) + amount);
+    else
+        json_object_set_new(row, field, json_real(amount));
 }
 
 /* A new row with the fields of `source`, which may be NULL. It takes `labels`. */
@@ -87,37 +92,42 @@ static json_t *add_row(json_t *rows, json_t *source, json_t *labels)
     return row;
 }
 
-static void fold_channels(json_t *row, const json_t *channels, const char *pattern)
+/* `sums` has an object for each pattern. */
+static void sum_channel(void *sums, const struct channel_figures *channel)
 {
-    static const char *const gauges[] = {"depth", "bytes", "senders", "receivers"};
-    /* A sum of counters would fall whenever one of its channels vanished. */
-    bool is_one_name = !strpbrk(pattern, "*?[");
-    add(row, "count", 0);
-    add(row, "full", 0);
-    for (size_t i = 0; i < sizeof gauges / sizeof *gauges; i++)
-        add(row, gauges[i], 0);
-    size_t index;
-    json_t *channel;
-    json_array_foreach (channels, index, channel) {
-        if (fnmatch(pattern, text_of(channel, "name"), 0) != 0)
+    const char *pattern;
+    json_t *sum;
+    json_object_foreach (sums, pattern, sum) {
+        if (fnmatch(pattern, channel->name, 0) != 0)
             continue;
-        double most = number_of(channel, "max_messages");
-        /* The broker does not see a sender wait on a direct lane. */
-        bool is_mailbox = strncmp(text_of(channel, "name"), "mailbox/", 8) == 0;
-        add(row, "count", 1);
-        add(row, "full",
-            number_of(channel, "waiting_senders") > 0 ||
-                (is_mailbox && number_of(channel, "depth") >= most));
-        for (size_t i = 0; i < sizeof gauges / sizeof *gauges; i++)
-            add(row, gauges[i], number_of(channel, gauges[i]));
-        if (is_one_name) {
-            add(row, "messages_total", number_of(channel, "messages_total"));
-            add(row, "bytes_total", number_of(channel, "bytes_total"));
+        add(sum, "count", 1);
+        add(sum, "full", channel->is_full);
+        add(sum, "depth", (double)channel->depth);
+        add(sum, "bytes", (double)channel->bytes);
+        add(sum, "senders", (double)channel->senders);
+        add(sum, "receivers", (double)channel->receivers);
+        /* A sum of counters would fall whenever one of its channels vanished. */
+        if (!strpbrk(pattern, "*?[")) {
+            add(sum, "messages_total", (double)channel->messages_total);
+            add(sum, "bytes_total", (double)channel->bytes_total);
         }
     }
 }
 
-static void fold_namespace(json_t **rows, json_t *report, json_t *patterns)
+json_t *metrics_collect(struct space *space, const char *patterns)
+{
+    json_t *sums = json_object();
+    for (size_t length; patterns += strspn(patterns, ", \t"), (length = strcspn(patterns, ", \t"));
+         patterns += length)
+        json_object_setn_new(sums, patterns, length,
+                             json_pack("{sf,sf,sf,sf,sf,sf}", "count", 0., "full", 0., "depth", 0.,
+                                       "bytes", 0., "senders", 0., "receivers", 0.));
+    json_t *report = core_summary(space, sum_channel, sums);
+    json_object_set_new(report, "patterns", sums);
+    return report;
+}
+
+static void fold_namespace(json_t **rows, json_t *report)
 {
     const char *space = text_of(json_object_get(report, "broker"), "namespace"), *pattern;
     json_t *row = add_row(rows[SPACE], json_object_get(report, "totals"),
@@ -128,11 +138,8 @@ static void fold_namespace(json_t **rows, json_t *report, json_t *patterns)
     json_array_foreach (json_object_get(report, "pools"), index, item)
         add_row(rows[POOL], item,
                 json_pack("{ss,ss}", "namespace", space, "pool", text_of(item, "name")));
-    json_object_foreach (patterns, pattern, item) {
-        row = add_row(rows[PATTERN], NULL,
-                      json_pack("{ss,ss}", "namespace", space, "channel", pattern));
-        fold_channels(row, json_object_get(report, "channels"), pattern);
-    }
+    json_object_foreach (json_object_get(report, "patterns"), pattern, item)
+        add_row(rows[PATTERN], item, json_pack("{ss,ss}", "namespace", space, "channel", pattern));
 }
 
 static void fold_peers(json_t *rows, const json_t *peers, json_t *labelled)
@@ -236,25 +243,15 @@ static void write_latency(FILE *output, json_t *row)
     write_sample(output, "latency_seconds_count", row, count);
 }
 
-/* As an object's keys, so that one which is listed twice makes one series. */
-static json_t *split_patterns(const char *text)
+void metrics_write(FILE *output, json_t *reports, json_t *labelled_peers)
 {
-    json_t *patterns = json_object();
-    for (size_t length; text += strspn(text, ", \t"), (length = strcspn(text, ", \t"));
-         text += length)
-        json_object_setn_new(patterns, text, length, json_true());
-    return patterns;
-}
-
-void metrics_write(FILE *output, json_t *reports, const char *patterns, json_t *labelled_peers)
-{
-    json_t *rows[SCOPES], *globs = split_patterns(patterns), *item;
+    json_t *rows[SCOPES], *item;
     for (enum scope scope = 0; scope < SCOPES; scope++)
         rows[scope] = json_array();
     fold_broker(rows, json_array_get(reports, 0), labelled_peers);
     size_t index;
     json_array_foreach (reports, index, item)
-        fold_namespace(rows, item, globs);
+        fold_namespace(rows, item);
 
     for (size_t i = 0; i < sizeof metrics / sizeof *metrics; i++)
         write_metric(output, &metrics[i], rows[metrics[i].scope]);
@@ -266,5 +263,4 @@ void metrics_write(FILE *output, json_t *reports, const char *patterns, json_t *
 
     for (enum scope scope = 0; scope < SCOPES; scope++)
         json_decref(rows[scope]);
-    json_decref(globs);
 }

@@ -8,8 +8,11 @@
 #define METRICS_PEERS_MAX 256
 
 struct json_t;
+struct space;
 
-/** `reports` is an array, with one for each namespace. `patterns` are globs, with commas between.
- * `labelled_peers` is an object that the caller keeps from one call to the next. */
-void metrics_write(FILE *output, struct json_t *reports, const char *patterns,
-                   struct json_t *labelled_peers);
+/** A namespace's report, with its channels summed by `patterns`: globs, with commas between. */
+struct json_t *metrics_collect(struct space *space, const char *patterns);
+
+/** `reports` is an array of those, with one for each namespace. `labelled_peers` is an object that
+ * the caller keeps from one call to the next. */
+void metrics_write(FILE *output, struct json_t *reports, struct json_t *labelled_peers);

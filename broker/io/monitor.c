@@ -149,7 +149,10 @@ void monitor_describe(struct monitor *monitor, struct tenant *tenant, json_t *re
         links_describe(premises->links, report);
     json_object_set_new(report, "fallbacks", log_fallbacks());
     describe_pools(tenant, json_object_get(report, "pools"));
-    double rate_seconds = add_rates(tenant, report, loop_now(premises->loop));
+    /* A summary lists no channels, and so is no sample for their rates. */
+    double rate_seconds = json_object_get(report, "channels")
+                              ? add_rates(tenant, report, loop_now(premises->loop))
+                              : 0;
     json_object_set_new(report, "broker", describe_broker(monitor, tenant, rate_seconds));
 }
 
@@ -164,13 +167,13 @@ int monitor_serve(void *context, const char *path, FILE *body)
         fputs("ferryd serves /metrics and /healthz\n", body);
         return 404;
     }
+    struct section *section = config_find(monitor->premises->config, SECTION_METRICS, "");
     json_t *reports = json_array();
     struct tenant *tenant;
     LL_FOREACH (monitor->tenants, tenant)
-        json_array_append_new(reports, core_report(tenant->space));
-    struct section *section = config_find(monitor->premises->config, SECTION_METRICS, "");
-    metrics_write(body, reports, config_text(section, KEY_METRICS_CHANNELS),
-                  monitor->labelled_peers);
+        json_array_append_new(
+            reports, metrics_collect(tenant->space, config_text(section, KEY_METRICS_CHANNELS)));
+    metrics_write(body, reports, monitor->labelled_peers);
     json_decref(reports);
     return 200;
 }

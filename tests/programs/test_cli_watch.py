@@ -44,7 +44,8 @@ def terminal(broker, brokers):
     opened.tmux("kill-server")
 
 
-def test_stats_say_who_holds_the_memory_and_who_holds_up_a_channel(broker, spawn, tmp_path):
+def test_stats_say_who_holds_the_memory_and_who_holds_up_a_channel(brokers, spawn, tmp_path):
+    broker = brokers.start("[pool.host]\nsize = 64MiB\ncommit = at_start")
     follower = spawn(
         ["ferry", "recv", "topic/t", "--all", "-f", "-o", tmp_path / "out"], env=broker.env
     )
@@ -142,6 +143,7 @@ def test_ping_stats_and_doctor_reach_a_peer_and_name_a_dead_one(brokers):
     assert json.loads(ok(near.ferry("stats", far.address, "--json")))["broker"]["name"] == "b1"
     assert re.search(r"^ok +peer +b1 answers", ok(near.ferry("doctor", "-t", 60)), re.MULTILINE)
     refused(near.ferry("ping", "stranger", "-t", 0.3), "stranger")
+    assert re.search(r"^warning +peer +.*stranger", ok(near.ferry("doctor")), re.MULTILINE)
 
     far.kill()
     refused(near.ferry("ping", "b1", "-t", 0.3), "b1")

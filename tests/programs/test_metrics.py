@@ -63,6 +63,21 @@ def test_rates_and_latencies_follow_the_traffic(broker, tmp_path):
     wait_until(lambda: stats(broker)["channels"][0]["bytes_per_second"] == 0)
 
 
+def test_a_scrape_counts_full_channels_and_leaves_the_rates_alone(brokers, spawn, tmp_path):
+    broker = brokers.start(WATCHED)
+    model, _ = write_model(tmp_path / "model")
+    ferry(broker, "send", "queue/kept", model, "--max-messages", "1")
+    full = 'ferry_channels_full{namespace="default",channel="queue/*"}'
+    assert scrape(broker)[full] == 0
+    spawn(["ferry", "send", "queue/kept", model], env=broker.env)
+    wait_until(lambda: scrape(broker)[full] == 1, "the waiting sender")
+    wait_until(lambda: stats(broker)["channels"][0]["messages_per_second"] == 0)
+    time.sleep(1)
+    scrape(broker)
+    time.sleep(1)
+    assert stats(broker)["channels"][0]["messages_per_second"] == 0
+
+
 def test_clients_cannot_add_series(brokers, tmp_path):
     broker = brokers.start(WATCHED)
     model, _ = write_model(tmp_path / "model")

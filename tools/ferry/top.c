@@ -16,12 +16,14 @@
 
 #define PATIENCE_SECONDS 2.0
 #define INTERVAL_SECONDS_MIN 0.05
+#define REST_PER_REPORT 4 /* a broker with very many channels must not do little but report */
 
 struct top {
     const char *broker;
     ferry_client *client;
     double timeout;
     json_t *report;
+    double took;   /* to get it */
     char *failure; /* why there is no report */
 
     bool has_screen, has_keys;
@@ -55,6 +57,7 @@ static void refresh(struct top *top)
     free(top->failure);
     top->report = NULL;
     top->failure = NULL;
+    double began = seconds_now();
     ferry_options options = {.size = sizeof options, .name = "ferry top"};
     if (!top->client && ferry_connect(&options, ferry_deadline(top->timeout), &top->client) < 0) {
         top->client = NULL;
@@ -64,6 +67,7 @@ static void refresh(struct top *top)
         ferry_disconnect(top->client);
         top->client = NULL;
     }
+    top->took = top->report ? seconds_now() - began : 0;
 }
 
 /* A `height` of 0 is that of a log, which has no end. */
@@ -156,7 +160,8 @@ static int run(const struct call *call)
             draw(&top);
         else
             print_frame(&top, stdout, 0);
-        if (--frames == 0 || !pause_until(&top, seconds_now() + interval))
+        double rest = fmax(interval, REST_PER_REPORT * top.took);
+        if (--frames == 0 || !pause_until(&top, seconds_now() + rest))
             break;
         if (!top.has_screen)
             putchar('\n');
