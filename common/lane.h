@@ -99,7 +99,13 @@ struct lane_end {
      * enough. Only the sleeper clears it. Both sides store, fence fully and check again. */
     alignas(64) _Atomic uint32_t asleep;
     _Atomic uint32_t state;
+    /* END_SEAL with END_DETACHED, so that no stray write by the other end of a direct lane makes
+     * the broker give away a lane that this end still uses. */
+    _Atomic uint32_t seal;
+    _Atomic uint32_t is_deaf; /* it has closed its bell, and will ask again if it has to sleep */
 };
+
+#define END_SEAL 0x5ea1ed0fu
 
 /* A sentence from the broker, under a sequence lock: `serial` is odd while it is being written. */
 struct notice {

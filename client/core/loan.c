@@ -97,6 +97,7 @@ void loans_reap(struct endpoint *endpoint)
 {
     /* Read first, so that all that the other end did before it left is seen below. */
     uint32_t state = endpoint->is_direct ? peer_end(endpoint)->state : END_OPEN;
+    state = state < END_DEAD ? state : END_DEAD;
     endpoint->unreaped_bytes = 0;
     if (endpoint->has_requested)
         collect_replies(endpoint);
@@ -109,7 +110,7 @@ void loans_reap(struct endpoint *endpoint)
         if (ticket)
             read_verdict(ticket, false);
     }
-    uint64_t moment = endpoint->writer.sent << 2 | (state & 3);
+    uint64_t moment = endpoint->writer.sent << 2 | state;
     if (state != END_OPEN && moment != endpoint->swept) {
         endpoint->swept = moment;
         sweep(endpoint, state);

@@ -55,6 +55,7 @@ static void endpoint_announce(struct endpoint *endpoint, enum end_state state)
 
 static void endpoint_detach(struct endpoint *endpoint)
 {
+    atomic_store(&endpoint->lane->ends[endpoint->side].seal, END_SEAL);
     endpoint_announce(endpoint, END_DETACHED);
     ring_writer_destroy(&endpoint->writer);
     close_fd(&endpoint->peer_bell);
@@ -185,13 +186,15 @@ void port_close(struct port *port)
         message_settle(port->unfinished, OUTCOME_REQUEUED);
         message_let_go(port->unfinished);
     }
+    bool keeps_bell = port->poll_fd >= 0;
+    atomic_store(&port->brokered.lane->ends[port->brokered.side].is_deaf, !keeps_bell);
     /* First, so that the broker has freed the mailbox by the time that a sender sees it closed. */
     endpoint_announce(&port->brokered, END_CLOSED);
     while (port->active_count)
         port_retire(port, 0);
     loans_reap(&port->brokered);
-    if (port->poll_fd < 0)
-        close_fd(&port->bell); /* a later wait asks for it again */
+    if (!keeps_bell)
+        close_fd(&port->bell);
     port->is_closed = true;
     endpoint_tidy(&port->brokered);
 }

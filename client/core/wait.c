@@ -218,6 +218,7 @@ static void round_end(struct round *round)
 static int get_bell(struct port *port, int64_t deadline)
 {
     struct call call = {.request = {.type = REQUEST_BELL, .port.handle = port->brokered.handle}};
+    atomic_store(&port->brokered.lane->ends[port->brokered.side].is_deaf, 0);
     int code = rpc(port->client, &call, deadline);
     client_lock(port->client);
     port->bell = call.fds[0];

@@ -449,6 +449,7 @@ static void move_prop(struct prop *prop, uint64_t move)
     } else {
         uint64_t state = draw(1) % 3;
         prop->lane->is_finishing = state == END_OPEN;
+        prop->lane->ends[prop->side].seal = END_SEAL;
         prop->lane->ends[prop->side].state = (uint32_t)state;
         kick(prop);
         if (state == END_DETACHED)

@@ -193,6 +193,12 @@ static void a_broker_serves_100000_channels(void **state)
 {
     struct route route = route_open(state, "queue/jobs", NULL);
     unsigned count = is_long_form() ? 100000 : 5000;
+    unsigned descriptors = process_descriptors(route.home->pid);
+    /* So that each sender sleeps, for which it needs a descriptor. */
+    ferry_options options = {
+        .size = sizeof options, .socket = route.home->socket, .spin_ns = FERRY_SPIN_NEVER};
+    ferry_disconnect(route.producer);
+    assert_ok(ferry_connect(&options, SOON, &route.producer));
     char name[32];
     for (unsigned i = 0; i < count; i++) {
         snprintf(name, sizeof name, "queue/%u", i);
@@ -200,6 +206,7 @@ static void a_broker_serves_100000_channels(void **state)
         send_pattern(route.producer, sender, 8, i);
         ferry_sender_close(sender);
     }
+    wait_until(process_descriptors(route.home->pid) <= descriptors);
     json_t *stats = broker_stats(route.home);
     assert_int_equal(json_array_size(json_object_get(stats, "channels")), count + 1);
     json_decref(stats);

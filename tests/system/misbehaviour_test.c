@@ -100,27 +100,37 @@ static void scribble(void *memory, size_t bytes, unsigned *random)
     }
 }
 
-static void scribble_on_lane(const struct culprit *culprit, const char *channel, uint32_t role,
-                             unsigned *random)
+static struct response culprit_open(const struct culprit *culprit, const char *channel,
+                                    uint32_t role)
 {
     struct request open = {
         .type = REQUEST_OPEN, .id = 2, .timeout_ns = 20000000000, .open.role = role};
     assert_true(tell(culprit->socket, open, channel, strlen(channel)));
-    struct lane *lane = map_cell(culprit, hear(culprit->socket, NULL, 0, NULL).port.cell);
-    for (unsigned i = 0; i < 20; i++) {
-        struct ring *ring = rand_r(random) % 2 ? &lane->forward : &lane->back;
-        scribble(lane, offsetof(struct lane, fault.text), random);
-        scribble(ring, offsetof(struct ring, judged) + 64, random);
-        scribble(ring->slots, 3 * sizeof(struct slot), random);
-        if (rand_r(random) % 8 == 0)
-            ring->slots[0].stamp = 1 << STAMP_SHIFT | STAMP_READY;
-        if (rand_r(random) % 8 == 0)
-            scribble(culprit->page->freed, 1024, random);
-        for (uint32_t handle = 0; handle < 4; handle++)
-            marks_add(culprit->page->kicked, CLIENT_LANES_MAX, handle);
-        kick(culprit);
-        sleep_seconds(0.0001);
-    }
+    return hear(culprit->socket, NULL, 0, NULL);
+}
+
+static void scribble_once(const struct culprit *culprit, struct lane *lane, unsigned *random)
+{
+    struct ring *ring = rand_r(random) % 2 ? &lane->forward : &lane->back;
+    scribble(lane, offsetof(struct lane, fault.text), random);
+    scribble(ring, offsetof(struct ring, judged) + 64, random);
+    scribble(ring->slots, 3 * sizeof(struct slot), random);
+    if (rand_r(random) % 8 == 0)
+        ring->slots[0].stamp = 1 << STAMP_SHIFT | STAMP_READY;
+    if (rand_r(random) % 8 == 0)
+        scribble(culprit->page->freed, 1024, random);
+    for (uint32_t handle = 0; handle < 4; handle++)
+        marks_add(culprit->page->kicked, CLIENT_LANES_MAX, handle);
+    kick(culprit);
+    sleep_seconds(0.0001);
+}
+
+static void scribble_on_lane(const struct culprit *culprit, const char *channel, uint32_t role,
+                             unsigned *random)
+{
+    struct lane *lane = map_cell(culprit, culprit_open(culprit, channel, role).port.cell);
+    for (unsigned i = 0; i < 20; i++)
+        scribble_once(culprit, lane, random);
     munmap(lane, CELL_BYTES);
 }
 
@@ -144,6 +154,93 @@ static void a_client_that_scribbles_on_its_lanes_harms_only_itself(void **state)
     assert_int_equal(pattern_seed(bystander), 8);
     ferry_release(bystander, NULL);
     assert_ok(ferry_delete(route.producer, channel_at("topic/side", route.home), SOON, NULL));
+    route_close(&route);
+}
+
+/* The lane that it shares with the client at the other end of a local mailbox. */
+static struct lane *culprit_pair(const struct culprit *culprit, uint32_t role)
+{
+    struct response opened = culprit_open(culprit, "mailbox/inbox", role);
+    struct lane *own = map_cell(culprit, opened.port.cell);
+    wait_until(own->roster);
+    munmap(own, CELL_BYTES);
+    struct request attach = {.type = REQUEST_ATTACH, .id = 3, .port.handle = opened.port.handle};
+    assert_true(tell(culprit->socket, attach, NULL, 0));
+    return map_cell(culprit, hear(culprit->socket, NULL, 0, NULL).port.cell);
+}
+
+static void culprit_go(struct culprit *culprit, struct lane *lane, const struct broker *broker)
+{
+    munmap(lane, CELL_BYTES);
+    culprit_leave(culprit);
+    wait_until(stat_of(broker, "clients", "culprit", "pid") < 0);
+}
+
+static void a_sender_that_scribbles_keeps_no_other_from_the_mailboxs_owner(void **state)
+{
+    struct route route = route_open(state, "mailbox/inbox", NULL);
+    for (unsigned round = 0, random = 1; round < (is_long_form() ? 250 : 50); round++) {
+        struct culprit culprit = culprit_attach(route.home);
+        struct lane *lane = culprit_pair(&culprit, ROLE_SENDER);
+        for (uint64_t seed = 0; seed < 10; seed++) {
+            scribble_once(&culprit, lane, &random);
+            route_send(&route, SMALL, seed);
+            ferry_message *message;
+            int status;
+            while ((status = ferry_recv(route.receiver, SOON, &message)) == -EPROTO)
+                continue;
+            assert_ok(status);
+            assert_int_equal(pattern_seed(message), seed);
+            ferry_release(message, NULL);
+        }
+        culprit_go(&culprit, lane, route.home);
+    }
+    route_close(&route);
+}
+
+static void an_owner_that_scribbles_keeps_no_loan_beyond_its_life(void **state)
+{
+    struct route route = route_plan(state, "mailbox/inbox", NULL);
+    for (unsigned round = 0, random = 1; round < (is_long_form() ? 250 : 50); round++) {
+        ferry_sender *sender = sender_of(route.producer, route.channel, NULL);
+        struct culprit culprit = culprit_attach(route.home);
+        struct lane *lane = culprit_pair(&culprit, ROLE_RECEIVER);
+        ferry_message *loan = pattern_draft(route.producer, LARGE, round), *reply;
+        ferry_ticket *ticket;
+        assert_ok(ferry_post(sender, loan, SEND_OPTIONS(.flags = FERRY_SEND_REQUEST), NULL, SOON,
+                             &ticket));
+        for (unsigned i = 0; i < 10; i++) {
+            scribble_once(&culprit, lane, &random);
+            assert_true(ferry_await_reply(ticket, FERRY_NOW, &reply) < 0);
+        }
+        culprit_go(&culprit, lane, route.home);
+        assert_ok(ferry_reclaim(loan, SOON));
+        assert_int_equal(pattern_seed(loan), round);
+        ferry_ticket_release(ticket);
+        ferry_release(loan, NULL);
+        ferry_sender_close(sender);
+    }
+    route_close(&route);
+}
+
+static void a_stray_write_cannot_give_away_the_other_ends_lane(void **state)
+{
+    struct route route = route_plan(state, "mailbox/inbox", NULL);
+    route.receiver = receiver_of(route.consumer, route.channel, NULL);
+    struct culprit culprit = culprit_attach(route.home);
+    struct lane *lane = culprit_pair(&culprit, ROLE_SENDER);
+    /* A void message makes the owner kick the broker about this lane. */
+    lane->ends[SIDE_RECEIVER].state = END_DETACHED;
+    lane->watched = 1;
+    lane->forward.slots[0].body.next = 1;
+    lane->forward.slots[0].stamp = 1 << STAMP_SHIFT | STAMP_READY | STAMP_VOID;
+    assert_nothing_comes(route.receiver);
+    assert_ok(ferry_ping(route.consumer, NULL, SOON));
+
+    culprit_leave(&culprit);
+    wait_until(stat_of(route.home, "clients", "culprit", "pid") < 0);
+    assert_int_equal(lane->forward.taken, 1); /* it has not been wiped for another use */
+    munmap(lane, CELL_BYTES);
     route_close(&route);
 }
 
@@ -276,6 +373,9 @@ int main(void)
     const struct CMUnitTest tests[] = {
         TEST_PLACED(a_client_that_scribbles_on_its_lanes_harms_only_itself, PLACED_TOGETHER),
         TEST_PLACED(a_client_that_scribbles_on_its_lanes_harms_only_itself, PLACED_REMOTE_SENDER),
+        SYSTEM_TEST(a_sender_that_scribbles_keeps_no_other_from_the_mailboxs_owner),
+        SYSTEM_TEST(an_owner_that_scribbles_keeps_no_loan_beyond_its_life),
+        SYSTEM_TEST(a_stray_write_cannot_give_away_the_other_ends_lane),
         SYSTEM_TEST(a_flood_does_not_starve_the_others),
         SYSTEM_TEST(a_client_that_never_reads_costs_the_broker_little),
         SYSTEM_TEST(requests_that_wait_for_ever_cost_the_broker_little),

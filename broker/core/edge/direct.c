@@ -169,7 +169,8 @@ static void end_reach(struct direct_end *end, enum end_state state)
 static void end_kicked(struct handle *handle)
 {
     struct direct_end *end = owner_of(handle, struct direct_end, handle);
-    if (atomic_load(&end->direct->lane->ends[side_of(end)].state) >= END_DETACHED)
+    struct lane_end *shared = &end->direct->lane->ends[side_of(end)];
+    if (atomic_load(&shared->state) >= END_DETACHED && atomic_load(&shared->seal) == END_SEAL)
         end_reach(end, END_DETACHED);
     else
         review_holds(end->direct, false);

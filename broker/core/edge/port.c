@@ -180,6 +180,12 @@ static bool port_poll(struct port *port)
         direct_end_all(port, END_CLOSED);
         port_close(port, false);
     }
+    /* Its messages may wait for long, and any number of closed ports with them. */
+    if (state == END_CLOSED && port->bell && port->bell->references == 1 &&
+        atomic_load(&client_end(port)->is_deaf)) {
+        bell_drop(core_of(port), port->bell);
+        port->bell = NULL;
+    }
     if (state >= END_DETACHED) {
         has_news = true;
         port_detach(port, false);
