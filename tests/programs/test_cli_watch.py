@@ -6,6 +6,7 @@ import re
 import resource
 import shlex
 import signal
+import socket
 import subprocess
 
 import pytest
@@ -16,8 +17,8 @@ from models import MIB, channel, noise, numbered, ok, refused, write
 class Terminal:
     """A shell in a private tmux."""
 
-    def __init__(self, socket, env):
-        self.command, self.env = ["tmux", "-u", "-f", "/dev/null", "-S", socket], env
+    def __init__(self, path, env):
+        self.command, self.env = ["tmux", "-u", "-f", "/dev/null", "-S", path], env
         self.tmux("new-session", "-d", "-x", "80", "-y", "24", "sh")
 
     def tmux(self, *words):
@@ -143,13 +144,22 @@ def test_ping_stats_and_doctor_reach_a_peer_and_name_a_dead_one(brokers):
     assert json.loads(ok(near.ferry("stats", far.address, "--json")))["broker"]["name"] == "b1"
     assert re.search(r"^ok +peer +b1 answers", ok(near.ferry("doctor", "-t", 60)), re.MULTILINE)
     refused(near.ferry("ping", "stranger", "-t", 0.3), "stranger")
-    assert re.search(r"^warning +peer +.*stranger", ok(near.ferry("doctor")), re.MULTILINE)
 
     far.kill()
     refused(near.ferry("ping", "b1", "-t", 0.3), "b1")
     result = near.ferry("doctor", "-t", 0.3)
     assert result.returncode == 1
     assert re.search(r"^failed +peer +.*b1.*\n +fix: ", result.stdout, re.MULTILINE)
+
+
+def test_a_mistyped_address_does_not_fail_doctor(brokers):
+    (broker,) = brokers.cluster(1)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        wait_until(lambda: "refused" in broker.ferry("ping", address, "-t", 0.2).stderr)
+        text = ok(broker.ferry("doctor", "-t", 1))
+    assert re.search(rf"^warning +peer +.*{address}", text, re.MULTILINE)
 
 
 def test_doctor_works_without_a_broker_and_gives_a_fix_for_each_finding(build, tmp_path):

@@ -45,7 +45,7 @@ static const safetensors_writer *_Atomic unfinished;
 static void abandon_and_die(int number)
 {
     if (unfinished)
-        safetensors_abandon(unfinished);
+        safetensors_abandon(unfinished); /* NOLINT(bugprone-signal-handler): it only unlinks */
     signal(number, SIG_DFL);
     raise(number);
 }
