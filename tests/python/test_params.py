@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from brokers import wait_until
+from driver import LOOPBACK_ONLY
 from trainers import (
     PATIENCE,
     accuracy,
@@ -258,6 +259,15 @@ def train_every_way(rank, digits, meeting):
 def test_the_hook_needs_no_setup_and_keeps_the_habits_of_ddp(digits, tmp_path):
     sockets = launch(train_every_way, 2, digits, tmp_path / "meeting")
     assert sockets[0] == sockets[1] and not os.path.exists(sockets[0])
+
+
+def test_torchrun_runs_the_example(broker, root):
+    if subprocess.run([*LOOPBACK_ONLY, "true"]).returncode:
+        pytest.skip("needs a network namespace, as torchrun listens on every interface")
+    command = [*LOOPBACK_ONLY, sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    command.append(root / "client/python/examples/train_digits.py")
+    output = subprocess.check_output(command, env=broker.env | {"GLOO_SOCKET_IFNAME": "lo"})
+    assert float(output.split()[-1]) > 0.8
 
 
 def outlive_rank_0(rank):
