@@ -11,10 +11,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <uthash.h>
 
 #include "broker/core/agenda.h"
 #include "broker/core/core.h"
+#include "broker/core/table.h"
 #include "common/text.h"
 
 #define SPACE_CLIENTS_MAX 16384
