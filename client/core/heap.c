@@ -424,7 +424,7 @@ int ferry_free(ferry_client *client, void *memory, void *stream)
     }
     *freeing = (struct freeing){client, piece};
     if ((!stream && piece->device == FERRY_HOST) ||
-        gpu_after(client, NULL, piece->device, stream, finish_free, freeing) < 0)
+        gpu_after(client, NULL, piece->device, stream, NULL, finish_free, freeing) < 0)
         finish_free(freeing, 0);
     return 0;
 }

@@ -245,6 +245,16 @@ static void make_ready(struct deferral deferral, bool is_void)
     client_unlock(client);
 }
 
+/* A core that has slept for a millisecond takes tens of microseconds to wake, and may as well spend
+ * them while the last bytes cross the bus. */
+static void gpu_has_nearly_finished(void *context)
+{
+    struct deferral *deferral = context;
+    client_lock(deferral->draft->client);
+    endpoint_wake(deferral->endpoint);
+    client_unlock(deferral->draft->client);
+}
+
 static void gpu_has_finished(void *context, int status)
 {
     struct deferral deferral = *(struct deferral *)context;
@@ -257,9 +267,9 @@ int loan_defer(struct endpoint *endpoint, ferry_message *draft, uint64_t token, 
     struct deferral deferral = {endpoint, draft, token}, *copy = malloc(sizeof *copy);
     if (copy)
         *copy = deferral;
-    int code =
-        copy ? gpu_after(draft->client, draft->work, draft->gpu, stream, gpu_has_finished, copy)
-             : fail_out_of_memory();
+    int code = copy ? gpu_after(draft->client, draft->work, draft->gpu, stream,
+                                gpu_has_nearly_finished, gpu_has_finished, copy)
+                    : fail_out_of_memory();
     if (code) {
         free(copy);
         make_ready(deferral, true);

@@ -161,7 +161,7 @@ void ferry_release(ferry_message *message, void *stream)
     if (!message || message->client->is_forked)
         return;
     if (message_needs_gpu(message, stream)) {
-        if (!gpu_after(message->client, message->work, message->gpu, stream, finish_release,
+        if (!gpu_after(message->client, message->work, message->gpu, stream, NULL, finish_release,
                        message))
             return;
         if (message->work)

@@ -29,7 +29,8 @@ int gpu_copy(ferry_client *client, const struct copy *copies, size_t count, void
 }
 
 int gpu_after(ferry_client *client, struct gpu_work *work, ferry_device device, void *stream,
-              void (*done)(void *context, int status), void *context)
+              void (*nearly_done)(void *context), void (*done)(void *context, int status),
+              void *context)
 {
     return refuse();
 }

@@ -12,6 +12,7 @@
 
 #define OVERLAP_BYTES_MIN (UINT64_C(1) << 20) /* less crosses the bus sooner than streams meet */
 #define DIRECT_BYTES_MAX (UINT64_C(1) << 20)  /* that a kernel carries over the bus by itself */
+#define HERALD_BYTES (UINT64_C(4) << 20) /* cross the bus in the time that a core takes to wake */
 
 struct crossing {
     struct transfer *transfer;
@@ -22,7 +23,8 @@ struct crossing {
     struct scratch *scratch;
     uint64_t used;
     bool has_begun;
-    uint64_t gap; /* bytes after the last run that may be carried along with it */
+    uint64_t before_herald; /* bytes still to carry until it is due, or 0 */
+    uint64_t gap;           /* bytes after the last run that may be carried along with it */
 };
 
 static uint64_t smaller(uint64_t a, uint64_t b)
@@ -37,12 +39,17 @@ static void carry(struct crossing *crossing, CUdeviceptr device, uintptr_t host,
         piece = crossing->is_pool
                     ? smaller(bytes, host_pool_segment_rest(transfer->device->gpu, host))
                     : bytes;
+        if (crossing->before_herald)
+            piece = smaller(piece, align_up(crossing->before_herald, FERRY_ALIGNMENT));
         if (crossing->is_upload)
             TRANSFER_TRY(transfer, "copy to the GPU",
                          cuda.cuMemcpyHtoDAsync(device, cuda_pointer(host), piece, crossing->bus));
         else
             TRANSFER_TRY(transfer, "copy from the GPU",
                          cuda.cuMemcpyDtoHAsync(cuda_pointer(host), device, piece, crossing->bus));
+        if (crossing->before_herald && piece >= crossing->before_herald)
+            work_record_herald(transfer->device, transfer->work, crossing->bus);
+        crossing->before_herald -= smaller(crossing->before_herald, piece);
     }
 }
 
@@ -155,6 +162,8 @@ static void cross_with_message(struct crossing *crossing, struct selection selec
         TRANSFER_TRY(transfer, "order two streams",
                      work_order_after_host_writes(gpu, transfer->work, crossing->bus));
     transfer->is_started = true;
+    if (!is_upload && selection.bytes > SCRATCH_BYTES_MAX)
+        crossing->before_herald = selection.bytes - HERALD_BYTES;
 
     for (const struct copy *copy; !transfer->status && (copy = selection_next(&selection));) {
         const struct copy_side *host = is_upload ? &copy->from : &copy->to;

@@ -29,6 +29,7 @@ struct gpu_work {
         unsigned long long stream;
         bool writes_host;
     } * marks;
+    struct fence *herald; /* passes shortly before the end of a large copy to the host */
 };
 
 /* A call that is due once some fences have passed. */
@@ -36,6 +37,8 @@ struct pending {
     struct list listed;
     struct list behind; /* later ones of its stream, which need no polling yet */
     unsigned long long stream;
+    struct fence *herald; /* until it has passed */
+    void (*nearly_done)(void *context);
     void (*done)(void *context, int status);
     void *context;
     size_t passed, count;
@@ -56,11 +59,17 @@ static int64_t nap_after(int64_t waited)
 /* ---- Work ---------------------------------------------------------------------------------- */
 
 /* Locked. */
-static struct mark *mark_for(struct gpu *gpu, struct gpu_work **slot, unsigned long long stream)
+static struct gpu_work *work_at(struct gpu *gpu, struct gpu_work **slot)
 {
     if (!*slot && (*slot = calloc(1, sizeof **slot)))
         (*slot)->gpu = gpu;
-    struct gpu_work *work = *slot;
+    return *slot;
+}
+
+/* Locked. */
+static struct mark *mark_for(struct gpu *gpu, struct gpu_work **slot, unsigned long long stream)
+{
+    struct gpu_work *work = work_at(gpu, slot);
     if (!work)
         return NULL;
     for (size_t i = 0; i < work->count; i++)
@@ -105,6 +114,20 @@ CUresult work_record(struct device *device, struct gpu_work **work, CUstream str
     return mark ? CUDA_SUCCESS : cuda.cuStreamSynchronize(stream);
 }
 
+void work_record_herald(struct device *device, struct gpu_work **work, CUstream stream)
+{
+    struct fence *fence;
+    if (fence_new(device, &fence))
+        return;
+    bool is_recorded = cuda.cuEventRecord(fence->event, stream) == CUDA_SUCCESS;
+    pthread_mutex_lock(&device->gpu->lock);
+    bool is_kept = is_recorded && work_at(device->gpu, work);
+    fence_drop(is_kept ? (*work)->herald : fence);
+    if (is_kept)
+        (*work)->herald = fence;
+    pthread_mutex_unlock(&device->gpu->lock);
+}
+
 bool work_writes_host(struct gpu *gpu, struct gpu_work *const *work)
 {
     bool writes = false;
@@ -138,6 +161,7 @@ void gpu_work_free(struct gpu_work *work)
     pthread_mutex_lock(&work->gpu->lock);
     for (size_t i = 0; i < work->count; i++)
         fence_drop(work->marks[i].fence);
+    fence_drop(work->herald);
     pthread_mutex_unlock(&work->gpu->lock);
     free(work->marks);
     free(work);
@@ -146,7 +170,7 @@ void gpu_work_free(struct gpu_work *work)
 /* ---- Waiting ------------------------------------------------------------------------------- */
 
 /* The fences of `work` as they are now, with room for one more. */
-static struct pending *pending_new(struct gpu *gpu, struct gpu_work *work)
+static struct pending *pending_new(struct gpu *gpu, struct gpu_work *work, bool takes_herald)
 {
     pthread_mutex_lock(&gpu->lock);
     size_t count = work ? work->count : 0;
@@ -157,6 +181,10 @@ static struct pending *pending_new(struct gpu *gpu, struct gpu_work *work)
         pending->fences[pending->count] = mark->fence;
         pending->stream = mark->stream;
     }
+    if (pending && work && takes_herald) {
+        pending->herald = work->herald;
+        work->herald = NULL;
+    }
     pthread_mutex_unlock(&gpu->lock);
     return pending;
 }
@@ -166,6 +194,7 @@ static void pending_free(struct gpu *gpu, struct pending *pending)
     pthread_mutex_lock(&gpu->lock);
     for (size_t i = 0; i < pending->count; i++)
         fence_drop(pending->fences[i]);
+    fence_drop(pending->herald);
     pthread_mutex_unlock(&gpu->lock);
     free(pending);
 }
@@ -200,7 +229,7 @@ int gpu_work_wait(struct gpu_work *work, int64_t deadline)
 {
     if (!work)
         return 0;
-    struct pending *pending = pending_new(work->gpu, work);
+    struct pending *pending = pending_new(work->gpu, work, false);
     if (!pending)
         return fail_out_of_memory();
     int status = 0;
@@ -257,6 +286,18 @@ static void step_aside(struct pending *front)
     list_remove(&front->listed);
 }
 
+static bool announce(struct gpu *gpu, struct pending *pending)
+{
+    if (!pending->herald || cuda.cuEventQuery(pending->herald->event) != CUDA_SUCCESS)
+        return false;
+    pthread_mutex_lock(&gpu->lock);
+    fence_drop(pending->herald);
+    pthread_mutex_unlock(&gpu->lock);
+    pending->herald = NULL;
+    pending->nearly_done(pending->context);
+    return true;
+}
+
 /* Make the calls that are due, and return whether there were any. */
 static bool settle(struct gpu *gpu, struct list *fronts)
 {
@@ -264,8 +305,10 @@ static bool settle(struct gpu *gpu, struct list *fronts)
     list_each (node, fronts) {
         struct pending *pending = owner_of(node, struct pending, listed);
         CUresult result = pending_poll(pending);
-        if (result == CUDA_ERROR_NOT_READY)
+        if (result == CUDA_ERROR_NOT_READY) {
+            found |= announce(gpu, pending);
             continue;
+        }
         void (*done)(void *, int) = pending->done;
         void *context = pending->context;
         step_aside(pending);
@@ -369,15 +412,17 @@ static int pending_add_stream(struct gpu *gpu, struct pending *pending, ferry_de
 }
 
 int gpu_after(ferry_client *client, struct gpu_work *work, ferry_device device, void *stream,
-              void (*done)(void *context, int status), void *context)
+              void (*nearly_done)(void *context), void (*done)(void *context, int status),
+              void *context)
 {
     struct gpu *gpu;
     int status = gpu_of(client, &gpu);
     if (status)
         return status;
-    struct pending *pending = pending_new(gpu, work);
+    struct pending *pending = pending_new(gpu, work, nearly_done);
     if (!pending)
         return fail_out_of_memory();
+    pending->nearly_done = nearly_done;
     pending->done = done;
     pending->context = context;
     if (stream || device != FERRY_HOST)

@@ -25,9 +25,10 @@ int gpu_copy(ferry_client *client, const struct copy *copies, size_t count, void
 /** Call `done` once `work` and everything now on `stream` have finished, with 0 or a negative
  * errno. It runs on the completion thread or, if nothing is pending, before this returns; on
  * failure it is never called. `device` is the GPU whose default stream NULL means, if `work` names
- * none. */
+ * none. Shortly before a large copy ends, that thread may call `nearly_done`, if any. */
 int gpu_after(ferry_client *client, struct gpu_work *work, ferry_device device, void *stream,
-              void (*done)(void *context, int status), void *context);
+              void (*nearly_done)(void *context), void (*done)(void *context, int status),
+              void *context);
 
 /** Block until `work` has finished. */
 int gpu_work_wait(struct gpu_work *work, int64_t deadline);

@@ -159,6 +159,9 @@ void mappings_destroy(struct gpu *gpu);
 CUresult work_record(struct device *device, struct gpu_work **work, CUstream stream,
                      bool writes_host);
 
+/** Say that little is left of the message's copies after what is now on `stream`. Only a hint. */
+void work_record_herald(struct device *device, struct gpu_work **work, CUstream stream);
+
 /** Whether a copy into the message's host tensors may still be under way. */
 bool work_writes_host(struct gpu *gpu, struct gpu_work *const *work);
 
