@@ -49,6 +49,7 @@ const struct key_rule key_rules[KEY_COUNT] = {
     [KEY_POOL_HUGE_PAGES] = {"huge_pages", CHOICES("auto", "no", "2MiB", "1GiB"),
                              .fallback = "auto"},
     [KEY_POOL_NUMA_NODE] = {"numa_node", COUNT(1023)},
+    [KEY_POOL_GPUDIRECT] = {"gpudirect", CHOICES("auto", "no"), .fallback = "auto"},
     [KEY_FABRIC_LISTEN] = {"listen", .type = VALUE_TEXT},
     [KEY_FABRIC_ADVERTISE] = {"advertise", .type = VALUE_TEXT},
     [KEY_FABRIC_KEY_FILE] = {"key_file", .type = VALUE_PATH},

@@ -147,7 +147,10 @@ static bool offer_to_fabric(struct tenant *tenant, struct links *links, unsigned
     struct cuda_pool *gpu = tenant->gpus[index];
     struct links_pool offer = {0};
     char reason[NOTICE_BYTES] = "the provider does not reach GPU memory";
-    if (links_reach_gpus(links) && cuda_pool_offer(gpu, &offer, reason, sizeof reason) == 0) {
+    if (config_number(tenant->sections[index], KEY_POOL_GPUDIRECT) == GPUDIRECT_NO) {
+        snprintf(reason, sizeof reason, "it has gpudirect = no");
+    } else if (links_reach_gpus(links) &&
+               cuda_pool_offer(gpu, &offer, reason, sizeof reason) == 0) {
         offer.space_name = tenant->name;
         offer.index = index;
         if (links_add_pool(links, &offer, reason, sizeof reason) == 0)

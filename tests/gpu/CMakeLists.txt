@@ -38,5 +38,6 @@ foreach(topic chaos copy memory order params process remote)
   set_target_properties(simulated_${name} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${simulated}/bin)
   set_tests_properties(simulated_${name} PROPERTIES ENVIRONMENT FERRY_BUILD=${simulated})
 endforeach()
+target_sources(gpu_memory_test_cases PRIVATE ${PROJECT_SOURCE_DIR}/broker/memory/cuda_pool.c)
 # It measures and exhausts the card's memory.
 set_tests_properties(gpu_memory_test PROPERTIES RUN_SERIAL TRUE)

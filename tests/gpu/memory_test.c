@@ -1,4 +1,8 @@
 /* tests/gpu/memory_test.c: pools share the card with the job. These tests need it to themselves. */
+#include <fcntl.h>
+
+#include "broker/io/links.h"
+#include "broker/memory/cuda_pool.h"
 #include "tests/gpu/support.h"
 
 static size_t available(void)
@@ -88,12 +92,37 @@ static void a_full_gpu_fails_an_allocation_and_harms_no_other_client(void **stat
     assert_ok(ferry_alloc(greedy, 300 * MiB, GPU0, SOON, &memory));
 }
 
+/* The half of GPUDirect that needs no NIC. */
+static void a_pool_is_offered_to_the_fabric_whole_or_not_at_all(void **state)
+{
+    (void)state;
+    gpu_start();
+    char reason[200];
+    uint64_t bytes = 2 * CUDA_SEGMENT_BYTES + 2 * MiB;
+    struct cuda_pool *pool = cuda_pool_open("cuda:0", bytes, reason, sizeof reason);
+    assert_non_null(pool);
+    struct links_pool offer = {0};
+    if (cuda_pool_offer(pool, &offer, reason, sizeof reason) < 0) {
+        print_message("not offered: %s\n", reason);
+        assert_int_equal(cuda_pool_export(pool, 0), -ENOENT);
+    } else {
+        print_message("offered %s a dmabuf\n", offer.dmabuf < 0 ? "without" : "with");
+        assert_int_equal(offer.bytes, bytes);
+        assert_true(offer.dmabuf < 0 || fcntl(offer.dmabuf, F_GETFD) >= 0);
+        assert_true(cuda_pool_export(pool, 2) >= 0);
+        memory_fill(GPU0, offer.memory, bytes, 1);
+        assert_true(memory_matches(GPU0, offer.memory, bytes, 1));
+    }
+    cuda_pool_destroy(pool);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
         SYSTEM_TEST(a_pool_takes_memory_as_needed_and_gives_it_back),
         SYSTEM_TEST(a_full_gpu_fails_a_copy_clearly_and_for_no_longer),
         SYSTEM_TEST(a_full_gpu_fails_an_allocation_and_harms_no_other_client),
+        SYSTEM_TEST(a_pool_is_offered_to_the_fabric_whole_or_not_at_all),
     };
     return gpu_run_tests(argc, argv, tests, COUNT_OF(tests));
 }

@@ -1,6 +1,7 @@
 /* tests/gpu/remote_test.c: GPU tensors between brokers whose fabric cannot reach GPU memory. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "tests/gpu/support.h"
 
@@ -91,9 +92,12 @@ static void a_host_without_a_gpu_pool_gets_host_tensors(void **state)
     brokers = cluster_start(2, NULL);
     broker_stop(&brokers[0]);
     FILE *config = fopen(brokers[0].config, "a");
-    fputs(with_gpu_pool.ini, config);
+    fprintf(config, "%sgpudirect = no\n", with_gpu_pool.ini);
     fclose(config);
     broker_restart(&brokers[0]);
+    char *log = broker_log(&brokers[0]);
+    assert_non_null(strstr(log, "it has gpudirect = no"));
+    free(log);
     gpu_start();
     source = client_of(&brokers[0], "source");
     ferry_receiver *receiver = receiver_of(client_of(&brokers[1], "sink"), "mailbox/m", NULL);
