@@ -83,7 +83,8 @@ void endpoint_tidy(struct endpoint *endpoint)
 void port_retire(struct port *port, size_t index)
 {
     struct endpoint *endpoint = port->active[index];
-    port->active[index] = port->active[--port->active_count];
+    memmove(port->active + index, port->active + index + 1,
+            (--port->active_count - index) * sizeof(struct endpoint *));
     endpoint->is_retired = true;
     loans_reap(endpoint);
     if (endpoint->references)

@@ -35,6 +35,7 @@ static struct endpoint *next_with_message(struct port *port)
             port->turn = tried = SIZE_MAX; /* the lanes have moved: start again */
         }
     }
+    port->turn = 0; /* so that senders who come one after another are heard in that order */
     return NULL;
 }
 

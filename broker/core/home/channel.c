@@ -58,6 +58,7 @@ static void channel_serve(struct task *task)
         HASH_DEL(channel->space->channels, channel);
     list_remove(&channel->serve.node);
     free(channel->finishers);
+    free(channel->absentees);
     free(channel);
 }
 
@@ -254,7 +255,8 @@ static void member_close(struct member *member, bool is_crash)
     } else if (member->role == ROLE_SENDER) {
         channel->sender_count--;
         channel->unfinished_senders -= !member->has_finished;
-        channel->has_crash |= is_crash && !member->has_finished;
+        if (channel->kind == KIND_QUEUE && !member->has_finished)
+            queue_sender_left(member, is_crash);
         admission_leave(member);
         /* Even a version to which it had not yet added will never be whole now. */
         if (is_crash && member->has_sent_parts)

@@ -118,8 +118,9 @@ struct channel {
     uint64_t depth, bytes, unacknowledged;
 
     /* A queue's end. */
-    uint64_t *finishers;
-    uint32_t finished_count, unfinished_senders;
+    uint64_t *finishers,
+        *absentees; /* identities; an absentee went with its link, and may return */
+    uint32_t finished_count, absentee_count, unfinished_senders;
     bool has_crash, end_was_seen;
     uint64_t unreported_losses;
 
@@ -195,6 +196,9 @@ void queue_settled(struct entry *entry, enum outcome outcome);
 void queue_lose(struct entry *entry);
 uint64_t queue_purge(struct channel *channel, enum outcome outcome);
 void queue_finish(struct member *sender);
+
+/** A sender that has not finished has closed, crashed or lost its link. */
+void queue_sender_left(struct member *sender, bool is_crash);
 void queue_serve(struct channel *channel);
 void mailbox_pair(struct channel *channel, struct member *sender);
 void mailbox_owner_left(struct channel *channel, const struct member *owner);

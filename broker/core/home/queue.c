@@ -143,6 +143,39 @@ void queue_settled(struct entry *entry, enum outcome outcome)
 
 /* ---- The end ---- */
 
+/* Only a remote sender comes twice, over one link and then another. */
+static bool has_finished_before(const struct member *sender)
+{
+    const struct channel *channel = sender->channel;
+    for (uint32_t i = 0; !link_is_local(sender->key.link) && i < channel->finished_count; i++)
+        if (channel->finishers[i] == sender->identity)
+            return true;
+    return false;
+}
+
+static void end_absence(const struct member *sender)
+{
+    struct channel *channel = sender->channel;
+    for (uint32_t i = channel->absentee_count; i--;)
+        if (channel->absentees[i] == sender->identity)
+            channel->absentees[i] = channel->absentees[--channel->absentee_count];
+}
+
+void queue_sender_left(struct member *sender, bool is_crash)
+{
+    struct channel *channel = sender->channel;
+    end_absence(sender);
+    if (!is_crash || has_finished_before(sender))
+        return;
+    if (sender->key.link->state == LINK_UP) {
+        channel->has_crash = true;
+        return;
+    }
+    channel->absentees =
+        must_resize(channel->absentees, (channel->absentee_count + 1) * sizeof(uint64_t));
+    channel->absentees[channel->absentee_count++] = sender->identity;
+}
+
 void queue_finish(struct member *sender)
 {
     struct channel *channel = sender->channel;
@@ -151,11 +184,11 @@ void queue_finish(struct member *sender)
         return;
     sender->has_finished = true;
     channel->unfinished_senders--;
+    end_absence(sender);
 
     /* A sender whose link broke before our answer finishes again, and must count once. */
-    for (uint32_t i = 0; !link_is_local(sender->key.link) && i < channel->finished_count; i++)
-        if (channel->finishers[i] == sender->identity)
-            return;
+    if (has_finished_before(sender))
+        return;
     channel->finishers =
         must_resize(channel->finishers, (channel->finished_count + 1) * sizeof(uint64_t));
     channel->finishers[channel->finished_count++] = sender->identity;
@@ -167,7 +200,7 @@ static bool has_ended(const struct channel *channel)
         return false;
     if (channel->expected_senders)
         return channel->finished_count >= channel->expected_senders;
-    return !channel->unfinished_senders && !channel->has_crash;
+    return !channel->unfinished_senders && !channel->has_crash && !channel->absentee_count;
 }
 
 static void announce_end(struct channel *channel)

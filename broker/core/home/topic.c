@@ -313,21 +313,30 @@ void topic_serve(struct channel *channel)
 
 /* ---- Relays ---- */
 
+static bool still_subscribes(struct core *core, const struct holder *holder)
+{
+    struct member_key key = {holder->link, holder->party};
+    struct member *member;
+    HASH_FIND(hh, core->members, &key, sizeof key, member);
+    return member && !member->is_closed &&
+           member->key.link->peer.incarnation == holder->incarnation;
+}
+
 /* The first host to ask pulls from the origin, and each later one from the earliest that still has
  * its subscriber and serves fewer than two. Only earlier hosts are named, so none waits in a ring.
  */
 static struct link *choose_relay(struct core *core, struct part *part, uint64_t asker)
 {
+    /* Nobody can be waiting on the latest to ask once they have left, so they may ask anew. */
+    while (part->holder_count && !still_subscribes(core, &part->holders[part->holder_count - 1]))
+        part->holder_count--;
+
     struct holder *chosen = NULL;
     for (size_t i = 0; i < part->holder_count; i++) {
         struct holder *holder = &part->holders[i];
         if (holder->incarnation == asker)
             return NULL;
-        struct member_key key = {holder->link, holder->party};
-        struct member *member;
-        HASH_FIND(hh, core->members, &key, sizeof key, member);
-        if (!chosen && holder->served < RELAY_FAN_OUT && member && !member->is_closed &&
-            member->key.link->peer.incarnation == holder->incarnation)
+        if (!chosen && holder->served < RELAY_FAN_OUT && still_subscribes(core, holder))
             chosen = holder;
     }
     if (!chosen)
