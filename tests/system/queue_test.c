@@ -405,7 +405,7 @@ static void a_message_lost_with_its_source_is_reported_and_counted(void **state)
         has_arrived = true;
     }
     assert_in_range(reports, 1, 2);
-    wait_until(route_stat(&route, "lost") == 1);
+    wait_until(route_stat(&route, "lost_total") == 1);
     route_close(&route);
 }
 
