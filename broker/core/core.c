@@ -149,10 +149,10 @@ int64_t core_prepare_to_sleep(struct core *core)
 {
     bool has_work = ports_cool(core) || !list_is_empty(&core->kicked_clients) ||
                     !list_is_empty(&core->agenda.soon) || !list_is_empty(&core->agenda.settled) ||
-                    !list_is_empty(&core->talking_links) || !list_is_empty(&core->waking_ports);
+                    !list_is_empty(&core->waking_ports);
     if (list_is_empty(&core->agenda.alarms))
         core->agenda.next_alarm = FERRY_FOREVER;
-    return has_work ? 0 : core->agenda.next_alarm;
+    return has_work ? 0 : (int64_t)least(core->agenda.next_alarm, links_next_flush(core));
 }
 
 uint64_t core_backlog(const struct core *core)

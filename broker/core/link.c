@@ -7,6 +7,8 @@
 
 #define BACKOFF_LEAST (20 * MILLISECONDS)
 #define BACKOFF_MOST (1000 * MILLISECONDS)
+#define ANSWER_WAIT (MILLISECONDS / 10)
+#define QUICK_ANSWERS_LEAST 8 /* in a row, so that waiting in vain stays rare */
 
 _Static_assert(sizeof(struct op) + ANNEX_MAX <= LINK_FRAME_MAX, "any op fits in a frame");
 
@@ -38,6 +40,42 @@ void annex_drop(struct annex *annex)
 {
     if (annex && --annex->references == 0)
         free(annex);
+}
+
+/* ---- Sharing a frame ----
+ *
+ * A message draws receipts, and a packet costs more than all else that a small message does. So
+ * where messages are being answered at once, receipts wait a moment to travel with the answer. */
+
+static bool is_message(const struct op *op)
+{
+    return op->type == OP_PUT || op->type == OP_REPLY || op->type == OP_DELIVER;
+}
+
+static bool is_receipt(const struct op *op)
+{
+    return op->type == OP_ACCEPTED || op->type == OP_CREDIT || op->type == OP_OUTCOME ||
+           op->type == OP_SETTLE || op->type == OP_ASK;
+}
+
+static bool expects_answer(const struct link *link)
+{
+    return link->answer_due && link->quick_answers >= QUICK_ANSWERS_LEAST;
+}
+
+static void note_arrival(struct link *link, const struct op *op)
+{
+    if (is_message(op) && !expects_answer(link))
+        link->answer_due = core_now(link->core) + ANSWER_WAIT;
+}
+
+static void note_departure(struct link *link, const struct op *op)
+{
+    if (is_receipt(op) || !link->answer_due)
+        return;
+    bool is_quick = is_message(op) && core_now(link->core) < link->answer_due;
+    link->quick_answers = is_quick ? link->quick_answers + 1 : 0;
+    link->answer_due = 0;
 }
 
 /* ---- Ops ---- */
@@ -88,6 +126,7 @@ static void deliver_locally(struct task *task)
 
 int core_link_receive(struct link *link, const void *frame, size_t bytes)
 {
+    link->is_used_by_peer = true;
     for (size_t at = 0; at < bytes;) {
         struct op op;
         if (bytes - at < sizeof op)
@@ -99,6 +138,7 @@ int core_link_receive(struct link *link, const void *frame, size_t bytes)
         struct annex *annex =
             op.annex_bytes ? annex_new((const char *)frame + at, op.annex_bytes) : NULL;
         at += align_up(op.annex_bytes, 8);
+        note_arrival(link, &op);
         bool makes_sense = dispatch(link, &op, annex);
         annex_drop(annex);
         if (!makes_sense)
@@ -121,6 +161,7 @@ static void transmit(struct link *link)
 {
     link->core->io.transmit(link->transport, link->queue, link->queued_bytes);
     link->queued_bytes = 0;
+    link->is_urgent = false;
 }
 
 void link_send(struct link *link, const struct op *op, struct annex *annex)
@@ -143,6 +184,8 @@ void link_send(struct link *link, const struct op *op, struct annex *annex)
         if (annex)
             memcpy(at + sizeof header, annex->data, annex->bytes);
         list_append(&link->core->talking_links, &link->talking);
+        link->is_urgent |= !is_receipt(op);
+        note_departure(link, op);
     }
     annex_drop(annex);
 }
@@ -163,8 +206,27 @@ void party_send(struct party *party, struct op op, struct annex *annex)
 
 void links_flush(struct core *core)
 {
-    for (struct list *node; (node = list_pop(&core->talking_links));)
-        transmit(owner_of(node, struct link, talking));
+    list_each (node, &core->talking_links) {
+        struct link *link = owner_of(node, struct link, talking);
+        if (expects_answer(link) && core_now(core) >= link->answer_due)
+            link->quick_answers = 0;
+        if (link->is_urgent || !expects_answer(link)) {
+            list_remove(node);
+            transmit(link);
+        }
+    }
+}
+
+int64_t links_next_flush(struct core *core)
+{
+    int64_t next = INT64_MAX;
+    list_each (node, &core->talking_links) {
+        const struct link *link = owner_of(node, struct link, talking);
+        if (link->is_urgent || !expects_answer(link))
+            return 0;
+        next = link->answer_due < next ? link->answer_due : next;
+    }
+    return next;
 }
 
 /* ---- Coming and going ---- */
@@ -268,6 +330,7 @@ static void link_fail(struct link *link, int code, const char *reason)
     link->state = LINK_WAITING;
     link->transport = NULL;
     link->queued_bytes = 0;
+    link->is_used_by_peer = false;
     list_remove(&link->talking);
     home_link_down(link, reason);
     pins_link_down(link);
@@ -335,11 +398,21 @@ struct link *link_to_incarnation(struct core *core, uint64_t incarnation)
 
 void core_link_up(struct link *link, void *transport, const struct peer_identity *peer)
 {
+    struct core *core = link->core;
+    struct link *rival = link_to_incarnation(core, peer->incarnation);
     link->state = LINK_UP;
     link->transport = transport;
     link->peer = *peer;
     link->backoff = 0;
-    parties_move(link, link);
+    /* Brokers that dialled each other at once settle on one link, where receipts can share frames.
+     * If they should disagree they use both, which is merely slower. */
+    bool gives_way =
+        rival && (rival->is_used_by_peer || core->self.incarnation > peer->incarnation);
+    if (gives_way) {
+        list_remove(&link->node);
+        list_append(&core->links, &link->node);
+    }
+    parties_move(link, gives_way ? rival : link);
 }
 
 struct link *core_link_accept(struct core *core, void *transport, const struct peer_identity *peer)

@@ -14,6 +14,7 @@ struct link {
     enum link_state state;
     void *transport;
     struct peer_identity peer;
+    bool is_used_by_peer;
 
     char target[FERRY_NAME_MAX + 1]; /* what we dial; empty if the peer dialled */
     struct alarm redial;
@@ -25,6 +26,9 @@ struct link {
     char *queue; /* a frame in the making; for the loopback, a run of struct parcel */
     size_t queued_bytes, queue_capacity;
     struct task deliver;
+    bool is_urgent;     /* the frame holds more than receipts */
+    int64_t answer_due; /* for the message that came last, or 0 once something has followed it */
+    uint64_t quick_answers;
 };
 
 struct party;
@@ -76,5 +80,8 @@ void link_say(struct link *link, const struct op *op, const char *text);
 /** link_send() in the party's name. The op is dropped unless its link is up. */
 void party_send(struct party *party, struct op op, struct annex *annex);
 
-/** Transmit what this step has queued. */
+/** Transmit what has been queued, but for receipts that an answer is about to take along. */
 void links_flush(struct core *core);
+
+/** When links_flush() has to run at the latest. */
+int64_t links_next_flush(struct core *core);
