@@ -8,6 +8,7 @@ import sys
 import warnings
 
 import torch
+import torch._dynamo  # Or each rank would spend seconds on importing it.
 import torch.distributed as dist
 from torch.distributed._shard import sharded_tensor
 from torch.distributed.device_mesh import init_device_mesh

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from brokers import wait_until
 from torch.utils.data import DataLoader
 
 import tensorferry
@@ -179,6 +180,19 @@ def test_a_data_loader_gets_every_sample_once(client, workers, batch_size):
         assert torch.equal(x[..., 0], torch.as_tensor(label))
         labels += torch.as_tensor(label).reshape(-1).tolist()
     assert sorted(labels) == list(range(21))
+
+
+def test_a_worker_that_starts_after_the_end_does_not_wait_for_another(broker):
+    def come_late(worker):
+        if worker:
+            wait_until(lambda: not broker.stats()["channels"], "the queue to vanish", 20)
+
+    dataset = ChannelDataset("queue/samples", timeout=20)
+    for epoch in range(2):
+        with tensorferry.connect() as client, client.sender("queue/samples") as sender:
+            sender.send(epoch)
+            sender.finish(10)
+        assert list(DataLoader(dataset, None, num_workers=2, worker_init_fn=come_late)) == [epoch]
 
 
 def test_reprs_say_what_a_thing_is(broker, client, ends):

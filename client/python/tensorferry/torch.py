@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed
-from torch.utils.data import IterableDataset
+from torch.utils.data import IterableDataset, get_worker_info
 
 from . import _native
 from ._channels import Sender, Ticket
@@ -23,6 +23,27 @@ from ._structure import Flattener, Metadata
 from ._tensors import DEVICES, HOST, device_name
 
 __all__ = ["ChannelDataset", "pool_allocator", "publish"]
+
+_WORKERS_MAX = 1024
+
+
+class _Epochs:
+    """A queue vanishes once its end has been seen and everyone has left, so a loader's worker that
+    opens it later would wait for ever. The workers therefore share which epoch has ended."""
+
+    def __init__(self) -> None:
+        self._counts = torch.zeros(
+            _WORKERS_MAX + 1, dtype=torch.int64, device="cpu"
+        ).share_memory_()
+
+    def begin(self, worker: int) -> bool:
+        """Whether this worker's next epoch is still going on."""
+        epoch, ended = int(self._counts[worker]) + 1, int(self._counts[_WORKERS_MAX])
+        self._counts[worker] = max(epoch, ended)
+        return epoch > ended
+
+    def end(self, worker: int) -> None:
+        self._counts[_WORKERS_MAX] = self._counts[worker]
 
 
 class ChannelDataset(IterableDataset[Any]):
@@ -48,14 +69,20 @@ class ChannelDataset(IterableDataset[Any]):
         self._connect = functools.partial(connect, socket, namespace=namespace)
         self._timeout = timeout
         self._options = options
+        self._epochs = _Epochs()
 
     def __iter__(self) -> Iterator[Any]:
+        worker = get_worker_info()
         with self._connect() as client:
             receiver = client.receiver(self.channel, timeout=self._timeout, **self._options)
+            if worker and not self._epochs.begin(worker.id):
+                return
             while True:
                 try:
                     message = receiver.recv(self._timeout)
                 except EndOfQueue:
+                    if worker:
+                        self._epochs.end(worker.id)
                     return
                 # Settled before it is yielded: the loader resumes a worker only in its turn, which
                 # would never come while another waits for the queue's end.
