@@ -7,6 +7,8 @@
 #   FERRY_OFFLINE  1: install and build nothing, and use FERRY_BUILD and python3 as they are
 
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# Without cached bytecode, each `import torch` takes seconds.
+unset PYTHONDONTWRITEBYTECODE
 FERRY_BUILD=$(realpath -m "${FERRY_BUILD:-$root/build-tools}")
 export FERRY_BUILD
 export PYTHONPATH=$FERRY_BUILD/python${PYTHONPATH:+:$PYTHONPATH}
