@@ -53,6 +53,9 @@ static int apply(ferry_params_trainer *trainer, struct link *link, int64_t deadl
     struct petition join = trainer->identity;
     join.verb = VERB_JOIN;
     join.server = (uint32_t)(link - trainer->links);
+    const char *broker = strchrnul(link->title, '@');
+    for (uint32_t i = 0; i < join.servers; i++)
+        join.count += strcmp(strchrnul(trainer->links[i].title, '@'), broker) == 0;
     char channel[2 * CHANNEL_BYTES];
     int rc = 0;
     if (!link->sender) {
@@ -60,7 +63,7 @@ static int apply(ferry_params_trainer *trainer, struct link *link, int64_t deadl
         rc = ferry_sender_open(trainer->client, channel, NULL, deadline, &link->sender);
     }
     if (rc == 0 && !link->lifeline) {
-        protocol_lifeline(channel, &join, strchrnul(link->title, '@'));
+        protocol_lifeline(channel, &join, broker);
         ferry_channel_options options = {.size = sizeof(options), .prefetch = 1};
         rc = ferry_receiver_open(trainer->client, channel, &options, deadline, &link->lifeline);
     }

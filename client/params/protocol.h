@@ -19,7 +19,7 @@
 #define CHANNEL_BYTES (2 * FERRY_NAME_MAX + 32)
 
 enum verb {
-    VERB_JOIN = 1, /* tail: who the trainer is, in words */
+    VERB_JOIN = 1, /* tail: who the trainer is, in words; `count`: servers on this one's broker */
     VERB_LEAVE,    /* tail: why, if `status` says that it failed */
     VERB_ASK,      /* who holds up piece `first`, or the collective call if `count` is 0? */
 

@@ -93,7 +93,8 @@ static int check_applicant(const ferry_params_server *server, const struct petit
 {
     const struct store *store = &server->store;
     if (join->rank >= join->trainers || join->trainers > FERRY_PARAMS_TRAINERS_MAX ||
-        join->server >= join->servers || join->servers > FERRY_PARAMS_SERVERS_MAX)
+        join->server >= join->servers || join->servers > FERRY_PARAMS_SERVERS_MAX ||
+        join->count < 1 || join->count > join->servers)
         return fail(-EPROTO, "parameter server '%s' got a malformed request", server->name);
     if (server->failure || server->leaver)
         return fail(-EAGAIN, "parameter server '%s' is still ending a job%s%s", server->name,
@@ -162,6 +163,7 @@ static int admit(ferry_params_server *server, const struct petition *join, ferry
     server->store.trainers = join->trainers;
     server->store.server = join->server;
     server->store.servers = join->servers;
+    server->store.servers_in_pool = server->store.device == FERRY_HOST ? join->count : 1;
     return 0;
 }
 

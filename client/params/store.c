@@ -7,6 +7,7 @@
 #include "client/params/store.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -14,6 +15,7 @@
 
 #include "client/params/failure.h"
 
+#define MIB 1048576.0
 /* Larger results leave the cache before they are read, so they are not written through it. */
 #define CACHED_GROUP_BYTES_MAX (UINT64_C(8) << 20)
 
@@ -411,15 +413,46 @@ static int allocate_state(struct share *share, size_t bytes)
     return 0;
 }
 
+/* Its results, and a gradient from every trainer. */
+static double pool_bytes_of(const struct share *share)
+{
+    uint32_t trainers = share->store->trainers;
+    return (double)share->result_bytes * (trainers + (is_synchronous(share) ? 1 : trainers));
+}
+
+/* A smaller pool would do while the trainers keep in step. But once one is late the others' pushes
+ * fill it, and they are released only when the late one's have found room. */
+static int check_pool(const struct share *added)
+{
+    struct store *store = added->store;
+    double needed = pool_bytes_of(added);
+    for (const struct share *share = store->shares; share; share = share->next)
+        needed += pool_bytes_of(share);
+    needed *= store->servers_in_pool;
+    uint64_t size;
+    int rc = ferry_pool_size(store->client, store->device, &size);
+    if (rc < 0 || needed <= (double)size)
+        return rc;
+    return fail(-EMSGSIZE,
+                "no room for the results of key '%.200s' and the gradients of %u trainers: they "
+                "need %.0f MiB of its broker's %s pool, which has %.0f MiB; raise its size, or add "
+                "servers on other hosts",
+                added->plan.keys[0].name, store->trainers, ceil(needed / MIB),
+                store->gpu ? "GPU" : "host", floor((double)size / MIB));
+}
+
 static int allocate(struct share *share)
 {
     struct store *store = share->store;
     size_t state_bytes = lay_out(share) * sizeof(float);
     if (!share->result_bytes)
         return 0;
+    int rc = check_pool(share);
+    if (rc < 0)
+        return rc;
     size_t bytes = share->result_bytes * (is_synchronous(share) ? 1 : store->trainers);
-    int rc = ferry_alloc(store->client, bytes, store->device, ferry_deadline(PATIENCE_SECONDS),
-                         (void **)&share->results);
+    rc = ferry_alloc(store->client, bytes, store->device, ferry_deadline(PATIENCE_SECONDS),
+                     (void **)&share->results);
     if (rc < 0)
         return fail(rc == -ETIMEDOUT ? -ENOMEM : rc, "no room for the results of key '%.200s': %s",
                     share->plan.keys[0].name, ferry_last_error());

@@ -45,6 +45,7 @@ struct store {
     struct accelerator *gpu;
     void *stream; /* idle but for landings, so that replies and releases need not wait */
     uint32_t trainers, server, servers;
+    uint32_t servers_in_pool; /* of the job's, this one included */
     bool has_left[FERRY_PARAMS_TRAINERS_MAX];
     struct share *shares;
     struct order *orders;

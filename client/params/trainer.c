@@ -92,7 +92,9 @@ int trainer_explain_timeout(ferry_params_trainer *trainer, uint32_t server, cons
     if (trainer->failure)
         rc = fail(trainer->failure, "%s", trainer->cause);
     else if (!exchange || !exchange->is_answered)
-        rc = fail(-ETIMEDOUT, "%s is waiting for parameter server '%s', which is busy or stopped",
+        rc = fail(-ETIMEDOUT,
+                  "%s is waiting for parameter server '%s', which is busy or stopped, or whose "
+                  "broker's pool is full: see `ferry stats` on its host",
                   what, title);
     else if (protocol_read_answer(exchange->reply, &answer) == -ETIMEDOUT)
         rc = fail(-ETIMEDOUT, "%s is waiting for %s", what, ferry_last_error());

@@ -333,6 +333,22 @@ static void trainers_that_disagree_on_a_key_are_told_which_and_may_go_on(void **
     job_run(&job, disagree);
 }
 
+static void outgrow_the_pool(void)
+{
+    ferry_tensor keys[] = {vector_of("fits", 5 << 20, 1), vector_of("more", 4 << 20, 1)};
+    declare(&keys[0], 1, NULL);
+    assert_fails(ferry_params_declare(trainer, &keys[1], 1, NULL, SOON, NULL), EPIPE);
+    assert_error_mentions("key 'more' and the gradients of 3 trainers: they need 144 MiB");
+}
+
+static void a_pool_that_early_trainers_could_fill_is_refused_at_once(void **state)
+{
+    begin(state, 3, 2);
+    job_start_servers(&job, -EPIPE);
+    job_start_trainers(&job, outgrow_the_pool);
+    job_finish(&job);
+}
+
 static void make_mistakes(void)
 {
     ferry_tensor key = vector_of("w", 8, 1), twice[] = {key, key}, wrong = key;
@@ -502,6 +518,7 @@ int main(void)
         NEAR_AND_FAR(asynchronous_pushes_are_each_applied_once_and_never_too_stale),
         SYSTEM_TEST(a_restored_run_continues_bit_for_bit_even_after_a_torn_save),
         NEAR_AND_FAR(trainers_that_disagree_on_a_key_are_told_which_and_may_go_on),
+        SYSTEM_TEST(a_pool_that_early_trainers_could_fill_is_refused_at_once),
         SYSTEM_TEST(wrong_calls_and_strangers_leave_the_job_unharmed),
         NEAR_AND_FAR(a_killed_trainer_is_named_and_no_half_sum_is_returned),
         NEAR_AND_FAR(a_killed_server_is_named_and_no_half_sum_is_returned),
