@@ -2,6 +2,7 @@
 #include "tests/chaos/cargo.h"
 
 #define RECEIVERS_MAX 64
+#define PATIENCE 30 /* seconds */
 
 void ledger_note_break(struct ledger *ledger, unsigned one, unsigned other)
 {
@@ -21,69 +22,87 @@ bool job_is_owed(const struct ledger *ledger, const struct job *job)
            job->mishaps == ledger->mishaps[job->source][job->home];
 }
 
-static const struct job *first_owed(const struct ledger *ledger, unsigned home)
+static const struct job *first_owed(const struct ledger *ledger)
 {
     for (const struct job *job = ledger->jobs; job < ledger->jobs + ledger->job_count; job++)
-        if (job->home == home && job_is_owed(ledger, job))
+        if (job_is_owed(ledger, job))
             return job;
     return NULL;
 }
 
+/* A consumer at one home. */
+struct auditor {
+    struct worker worker;
+    struct session session;
+    ferry_receiver *receivers[RECEIVERS_MAX];
+    size_t count;
+};
+
 static const char *const queues[] = {"queue/jobs", "queue/jobs.dead"};
 
-/* Returns how many jobs were left that nobody was owed. A job from another host may wait for room
- * that the jobs behind it hold, so each pass adds a receiver, which gets past one more. */
-static uint64_t collect_jobs(struct session *session)
+static void auditor_arrive(struct auditor *auditor, struct ledger *ledger, unsigned home,
+                           int64_t give_up)
 {
-    const struct ledger *ledger = session->ledger;
+    static const char *const others[] = {"topic/news", "queue/calls", "queue/calls.dead"};
+    *auditor = (struct auditor){
+        .worker = {.ledger = ledger, .role = ROLE_CONSUMER, .broker = home, .home = home}};
+    if (!session_open(&auditor->session, &auditor->worker, PATIENCE))
+        violation("the auditor cannot connect: %s", ferry_last_error());
+    /* These go first, because they may hold the memory that a job needs. */
+    for (size_t i = 0; i < sizeof others / sizeof *others; i++)
+        ferry_delete(auditor->session.client, others[i], give_up, NULL);
+}
+
+/* A job from another host may wait for room that the jobs behind it hold, so each pass adds a
+ * receiver, which gets past one more. */
+static void auditor_collect(struct auditor *auditor, int64_t give_up)
+{
     const ferry_channel_options options = {.size = sizeof options, .max_deliveries = 1000000};
-    int64_t give_up = ferry_deadline(30);
-    ferry_receiver *receivers[RECEIVERS_MAX];
-    size_t count = 0;
-    const struct job *owed;
-    do {
-        for (int i = 0; i <= has_habit(session, HABIT_SETS_ASIDE) && count < RECEIVERS_MAX; i++)
-            if (ferry_receiver_open(session->client, queues[i], &options, give_up,
-                                    &receivers[count++]) < 0)
-                violation("the auditor cannot open %s: %s", queues[i], ferry_last_error());
-        for (size_t i = 0; i < count; i++) {
-            for (ferry_message *message; (message = cargo_take(session, receivers[i]));) {
-                cargo_do_job(session, message);
-                ferry_release(message, NULL);
-            }
+    struct session *session = &auditor->session;
+    for (int i = 0; i <= has_habit(session, HABIT_SETS_ASIDE) && auditor->count < RECEIVERS_MAX;
+         i++)
+        if (ferry_receiver_open(session->client, queues[i], &options, give_up,
+                                &auditor->receivers[auditor->count++]) < 0)
+            violation("the auditor cannot open %s: %s", queues[i], ferry_last_error());
+    for (size_t i = 0; i < auditor->count; i++) {
+        for (ferry_message *message; (message = cargo_take(session, auditor->receivers[i]));) {
+            cargo_do_job(session, message);
+            ferry_release(message, NULL);
         }
-        owed = first_owed(ledger, session->worker->home);
-    } while (owed && ferry_deadline(0) < give_up);
-    while (count)
-        ferry_receiver_close(receivers[--count]);
-    if (owed)
-        violation("job %td, from %s to %s, was lost while both lived", owed - ledger->jobs,
-                  ledger->names[owed->source], ledger->names[owed->home]);
+    }
+}
+
+/* Returns how many jobs were left that nobody was owed. */
+static uint64_t auditor_leave(struct auditor *auditor, int64_t give_up)
+{
+    while (auditor->count)
+        ferry_receiver_close(auditor->receivers[--auditor->count]);
     uint64_t left[2] = {0};
     for (int i = 0; i < 2; i++)
-        ferry_purge(session->client, queues[i], give_up, &left[i]);
+        ferry_purge(auditor->session.client, queues[i], give_up, &left[i]);
+    ferry_disconnect(auditor->session.client);
     return left[0] + left[1];
 }
 
 struct audit ledger_audit(struct ledger *ledger)
 {
-    static const char *const others[] = {"topic/news", "queue/calls", "queue/calls.dead"};
-    struct worker auditors[LEDGER_BROKERS];
-    struct session sessions[LEDGER_BROKERS];
-    /* These go first, because they may hold the memory that a job needs. */
-    for (unsigned home = 0; home < ledger->broker_count; home++) {
-        auditors[home] =
-            (struct worker){.ledger = ledger, .role = ROLE_CONSUMER, .broker = home, .home = home};
-        if (!session_open(&sessions[home], &auditors[home], 30))
-            violation("the auditor cannot connect: %s", ferry_last_error());
-        for (size_t i = 0; i < sizeof others / sizeof *others; i++)
-            ferry_delete(sessions[home].client, others[i], ferry_deadline(30), NULL);
-    }
+    struct auditor auditors[LEDGER_BROKERS];
+    const unsigned count = ledger->broker_count;
+    int64_t give_up = ferry_deadline(PATIENCE);
+    for (unsigned home = 0; home < count; home++)
+        auditor_arrive(&auditors[home], ledger, home, give_up);
+    const struct job *owed;
+    do {
+        for (unsigned home = 0; home < count; home++)
+            auditor_collect(&auditors[home], give_up);
+    } while ((owed = first_owed(ledger)) && ferry_deadline(0) < give_up);
+    if (owed)
+        violation("job %td, from %s to %s, was lost while both lived", owed - ledger->jobs,
+                  ledger->names[owed->source], ledger->names[owed->home]);
+
     struct audit audit = {0};
-    for (unsigned home = 0; home < ledger->broker_count; home++) {
-        audit.purged += collect_jobs(&sessions[home]);
-        ferry_disconnect(sessions[home].client);
-    }
+    for (unsigned home = 0; home < count; home++)
+        audit.purged += auditor_leave(&auditors[home], give_up);
     for (uint32_t number = 0; number < ledger->job_count; number++) {
         const struct job *job = &ledger->jobs[number];
         if (job->is_refused && job->is_done)

@@ -333,13 +333,17 @@ int main(int argc, char **argv)
         return 2;
     }
     prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
+    setvbuf(stdout, NULL, _IOLBF, 0);
     unsetenv("FERRY_NAMESPACE");
     totals = mmap(NULL, sizeof *totals, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 
     unsigned failures = 0;
     uint64_t done = 0;
-    for (; done < seeds && failures < FAILURES_SHOWN; done++)
+    for (; done < seeds && failures < FAILURES_SHOWN; done++) {
+        if (done && done % 5000 == 0)
+            report(done);
         failures += !passes(first + done) || (done % 100 == 50 && !repeats_exactly(first + done));
+    }
     report(done);
     for (enum role role = 0; role < ROLE_COUNT && done >= 100; role++)
         if (totals->successes[role] < done / 10) {

@@ -113,6 +113,8 @@ static void broker_spawn(struct broker *broker)
     dup2(log, STDERR_FILENO);
     if (broker->address[0])
         hide_kernel_symbols();
+    /* Otherwise each exit reads all debug information, to excuse what libfabric leaks. */
+    setenv("ASAN_OPTIONS", "symbolize=0", false);
     execl(program, "ferryd", "--config", broker->config, (char *)NULL);
     perror(program);
     _exit(127);

@@ -9,6 +9,7 @@
  *   FERRY_TEST_FILTER    run only the tests that match this pattern (* and ?)
  *   FERRY_TEST_SKIP      leave out those that match this one, such as *REMOTE*
  *   FERRY_TEST_LOGS=1    print the brokers' logs after each test, and not only after a failed one
+ *   ASAN_OPTIONS=        if set at all, brokers name the functions in a sanitizer's report
  *   FERRY_TEST_PROVIDER  the fabric's provider; default tcp
  *   FERRY_TEST_ADDRESS   the address on which brokers listen; default 127.0.0.1
  *   FERRY_TEST_FABRIC    further lines for the [fabric] section */

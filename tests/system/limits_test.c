@@ -116,6 +116,20 @@ static void the_parts_and_unfinished_versions_of_a_topic_are_limited(void **stat
     route_delete(&route);
 }
 
+static void max_bytes_holds_back_a_rank_that_runs_ahead(void **state)
+{
+    struct route route =
+        route_open(state, "topic/weights", CHANNEL_OPTIONS(.max_bytes = 2 * LARGE));
+    ferry_message *draft = pattern_draft(route.producer, LARGE, 1);
+    assert_ok(post_part(&route, draft, 1, 0, 2, SOON));
+    assert_ok(post_part(&route, draft, 2, 0, 2, SOON));
+    assert_refused(post_part(&route, draft, 3, 0, 2, FERRY_NOW), ETIMEDOUT, "max_bytes");
+    assert_ok(post_part(&route, draft, 1, 1, 2, SOON));
+    assert_ok(post_part(&route, draft, 3, 0, 2, SOON));
+    ferry_release(draft, NULL);
+    route_delete(&route);
+}
+
 static void check_messages_in_flight(void **state, const char *name)
 {
     struct route route = route_open(
@@ -246,6 +260,7 @@ int main(void)
         SYSTEM_TEST(the_shape_of_a_message_is_limited),
         SYSTEM_TEST(names_are_limited),
         SYSTEM_TEST(the_parts_and_unfinished_versions_of_a_topic_are_limited),
+        SYSTEM_TEST(max_bytes_holds_back_a_rank_that_runs_ahead),
         SYSTEM_TEST(a_senders_messages_in_a_mailbox_are_limited),
         SYSTEM_TEST(a_senders_messages_in_a_queue_are_limited),
         SYSTEM_TEST(a_receivers_unreleased_messages_are_limited),

@@ -39,7 +39,8 @@ static void settle(struct port *port, struct delivery *delivery, enum outcome ou
     port->unsettled--;
     if (outcome != OUTCOME_REPLIED)
         party_send(&port->party,
-                   (struct op){.type = OP_SETTLE, .outcome = {delivery->message.id, outcome}},
+                   (struct op){.type = OP_SETTLE,
+                               .outcome = {.id = delivery->message.id, .outcome = outcome}},
                    NULL);
     port_touch(port);
 }

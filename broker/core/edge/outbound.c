@@ -133,7 +133,8 @@ static void cancel(struct port *port, struct cargo *cargo, enum outcome outcome)
         return_room(port, 1, cargo->reserved_bytes, false);
     else if (cargo->handout && cargo->party == port->party.id)
         party_send(&port->party,
-                   (struct op){.type = OP_SETTLE, .outcome = {cargo->handout, OUTCOME_DEAD_END}},
+                   (struct op){.type = OP_SETTLE,
+                               .outcome = {.id = cargo->handout, .outcome = OUTCOME_DEAD_END}},
                    NULL);
     conclude(cargo, outcome);
 }

@@ -204,6 +204,28 @@ static int check_number(struct channel *channel, const struct want *want, struct
     return 0;
 }
 
+/* A rank that runs ahead must leave room for the parts of the others, which are always let in. */
+static int check_new_version(struct channel *channel, const struct want *want,
+                             struct sentence *reason)
+{
+    uint64_t bytes = 0;
+    list_each (node, &channel->unfinished)
+        bytes += owner_of(node, struct entry, node)->bytes;
+    if (channel->unfinished_count >= UNFINISHED_VERSIONS_MAX)
+        *reason =
+            sentence("%s is at its limit of %d unfinished versions: check that every part has "
+                     "a publisher, or purge the topic",
+                     channel->name, UNFINISHED_VERSIONS_MAX);
+    else if (want->bytes > excess(channel->max_bytes, bytes))
+        *reason =
+            sentence("%s is at its max_bytes of %s with %u unfinished versions: check that every "
+                     "part has a publisher, or purge the topic",
+                     channel->name, size_text(channel->max_bytes).text, channel->unfinished_count);
+    else
+        return 0;
+    return -ETIMEDOUT;
+}
+
 int topic_admits(struct channel *channel, const struct want *want, struct sentence *reason)
 {
     int code = check_number(channel, want, reason);
@@ -220,15 +242,9 @@ int topic_admits(struct channel *channel, const struct want *want, struct senten
                            channel->max_messages);
         return -ETIMEDOUT;
     }
-    if (want->parts > 1 && channel->unfinished_count >= UNFINISHED_VERSIONS_MAX &&
-        !unfinished_version(channel, want->version)) {
-        *reason =
-            sentence("%s is at its limit of %d unfinished versions: check that every part has "
-                     "a publisher, or purge the topic",
-                     channel->name, UNFINISHED_VERSIONS_MAX);
-        return -ETIMEDOUT;
-    }
-    return 0;
+    return want->parts > 1 && !unfinished_version(channel, want->version)
+               ? check_new_version(channel, want, reason)
+               : 0;
 }
 
 void topic_put(struct member *sender, const struct op_message *message, struct annex *annex)
