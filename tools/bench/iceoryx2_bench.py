@@ -122,8 +122,8 @@ def round_trips() -> None:
         their_orders.close()
         harness.pin(0)
         for variant in VARIANTS:
-            sides = [functools.partial(measure, side, variant) for side in range(2)]
-            harness.report(f"vs-iceoryx2-{variant}", "us", *harness.interleave(sides, ROUNDS))
+            ours, theirs = (functools.partial(measure, side, variant) for side in range(2))
+            harness.compare(f"vs-iceoryx2-{variant}", "us", ROUNDS, ours, theirs)
         orders.send(None)
         peer.join()
         # iceoryx2 removes its files and shared memory as its objects are dropped.
