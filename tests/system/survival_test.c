@@ -207,8 +207,9 @@ static void a_long_life_of_mixed_sizes_stays_flat_and_leaves_room(void **state)
     unsigned random = 1;
     churn(&route, 1000, kept, &random);
     uint64_t resident = process_resident_bytes(route.sink->pid);
-    unsigned descriptors = process_descriptors(route.sink->pid);
-    unsigned own_descriptors = process_descriptors(getpid());
+    /* The sender and the receiver each get one when they first sleep, which may be later. */
+    unsigned descriptors = process_descriptors(route.sink->pid) + 2;
+    unsigned own_descriptors = process_descriptors(getpid()) + 2;
 
     churn(&route, (is_long_form() ? 40000 : 10000) / (route.source == route.sink ? 1 : 5),
           kept + KEPT / 2, &random);
