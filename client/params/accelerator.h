@@ -6,7 +6,7 @@
 struct accelerator;
 
 /** Hold a GPU's primary context. -ENODEV in a build without CUDA. */
-int accelerator_open(ferry_client *client, ferry_device device, struct accelerator **gpu);
+int accelerator_open(ferry_client *client, ferry_device device, struct accelerator **opened);
 
 /** Destroys its streams too. NULL is ignored. */
 void accelerator_close(struct accelerator *gpu);

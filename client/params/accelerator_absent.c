@@ -8,7 +8,7 @@
 #pragma GCC diagnostic ignored "-Wunused-parameter"
 /* NOLINTBEGIN(misc-unused-parameters) */
 
-int accelerator_open(ferry_client *client, ferry_device device, struct accelerator **gpu)
+int accelerator_open(ferry_client *client, ferry_device device, struct accelerator **opened)
 {
     return fail(-ENODEV, "this tensorferry was built without CUDA: build it with -DFERRY_CUDA=ON");
 }

@@ -60,7 +60,7 @@ void plan_destroy(struct plan *plan);
 int plan_compare(const struct plan *first, const struct plan *other, uint32_t rank);
 
 /** A piece as a message holds it. */
-ferry_tensor plan_tensor(const struct plan *plan, uint32_t piece, void *data, ferry_device device);
+ferry_tensor plan_tensor(const struct plan *plan, uint32_t index, void *data, ferry_device device);
 
 /** A message's tensors if they are `count` pieces from `first`, and otherwise NULL. */
 const ferry_tensor *plan_tensors_of(const struct plan *plan, uint32_t first, uint32_t count,

@@ -501,42 +501,41 @@ static int open_mailbox(ferry_params_server *server, int64_t deadline)
 }
 
 int ferry_params_serve(ferry_client *client, const char *name,
-                       const ferry_params_server_options *given, int64_t deadline,
-                       ferry_params_server **started)
+                       const ferry_params_server_options *options, int64_t deadline,
+                       ferry_params_server **server)
 {
-    ferry_params_server_options options;
-    int rc = options_read(&options, sizeof(options), given);
+    ferry_params_server_options settings;
+    int rc = options_read(&settings, sizeof(settings), options);
     if (rc == 0)
         rc = protocol_check_name(name, "server");
     if (rc < 0)
         return rc;
-    if (!client || !started)
+    if (!client || !server)
         return fail(-EINVAL, "ferry_params_serve() needs a client, and a place for the server");
-    if (options.threads > FERRY_PARAMS_THREADS_MAX)
+    if (settings.threads > FERRY_PARAMS_THREADS_MAX)
         return fail(-EINVAL, "a server has at most %d threads, not %u", FERRY_PARAMS_THREADS_MAX,
-                    options.threads);
-    ferry_params_server *server = calloc(1, sizeof(*server));
-    if (!server)
+                    settings.threads);
+    ferry_params_server *made = calloc(1, sizeof(*made));
+    if (!made)
         return fail_out_of_memory();
-    server->store.client = client;
-    server->store.device = options.device;
-    server->pid = getpid();
-    snprintf(server->name, sizeof(server->name), "%s", name);
-    pthread_mutex_init(&server->lock, NULL);
-    pthread_cond_init(&server->ended, NULL);
+    made->store.client = client;
+    made->store.device = settings.device;
+    made->pid = getpid();
+    snprintf(made->name, sizeof(made->name), "%s", name);
+    pthread_mutex_init(&made->lock, NULL);
+    pthread_cond_init(&made->ended, NULL);
 
-    server->checkpoints = strdup(options.checkpoints ? options.checkpoints : ".");
-    rc =
-        server->checkpoints ? start_workers(&server->store, options.threads) : fail_out_of_memory();
+    made->checkpoints = strdup(settings.checkpoints ? settings.checkpoints : ".");
+    rc = made->checkpoints ? start_workers(&made->store, settings.threads) : fail_out_of_memory();
     if (rc == 0)
-        rc = open_mailbox(server, deadline);
+        rc = open_mailbox(made, deadline);
     if (rc == 0)
-        rc = thread_spawn(&server->thread, "params-server", serve, server);
-    server->has_thread = rc == 0;
+        rc = thread_spawn(&made->thread, "params-server", serve, made);
+    made->has_thread = rc == 0;
     if (rc < 0)
-        ferry_params_server_close(server);
+        ferry_params_server_close(made);
     else
-        *started = server;
+        *server = made;
     return rc;
 }
 

@@ -325,38 +325,38 @@ static int send_first_values(ferry_params_group *group, const ferry_tensor *keys
 
 int ferry_params_declare(ferry_params_trainer *trainer, const ferry_tensor *keys, size_t count,
                          const ferry_params_group_options *options, int64_t deadline,
-                         ferry_params_group **declared)
+                         ferry_params_group **group)
 {
     int rc = trainer_check(trainer);
     if (rc < 0)
         return rc;
-    ferry_params_group *group = calloc(1, sizeof(*group));
-    if (!group)
+    ferry_params_group *made = calloc(1, sizeof(*made));
+    if (!made)
         return fail_out_of_memory();
-    group->trainer = trainer;
-    group->number = trainer->next_group;
-    rc = plan_group(group, keys, count, options);
+    made->trainer = trainer;
+    made->number = trainer->next_group;
+    rc = plan_group(made, keys, count, options);
     pthread_mutex_lock(&trainer->lock);
-    DL_APPEND(trainer->groups, group);
+    DL_APPEND(trainer->groups, made);
     if (rc == 0)
-        rc = build_group(group);
+        rc = build_group(made);
     pthread_mutex_unlock(&trainer->lock);
 
-    struct call call = {VERB_DECLARE, group->number, .tail = group->plan.declaration,
-                        .tail_bytes = group->plan.declaration_bytes};
+    struct call call = {VERB_DECLARE, made->number, .tail = made->plan.declaration,
+                        .tail_bytes = made->plan.declaration_bytes};
     if (rc == 0)
         rc = call_all(trainer, call, deadline, NULL);
     if (rc < 0) {
         pthread_mutex_lock(&trainer->lock);
-        destroy_group(group);
+        destroy_group(made);
         pthread_mutex_unlock(&trainer->lock);
         return rc;
     }
     trainer->next_group++;
-    if (plan_has_optimizer(&group->plan))
-        rc = send_first_values(group, keys, deadline);
-    if (rc == 0 && declared)
-        *declared = group;
+    if (plan_has_optimizer(&made->plan))
+        rc = send_first_values(made, keys, deadline);
+    if (rc == 0 && group)
+        *group = made;
     return rc;
 }
 
@@ -383,12 +383,12 @@ int ferry_params_forget(ferry_params_group *group, int64_t deadline)
     return 0;
 }
 
-int ferry_params_tune(ferry_params_group *group, const ferry_params_tuning *given)
+int ferry_params_tune(ferry_params_group *group, const ferry_params_tuning *tuning)
 {
-    ferry_params_tuning tuning;
+    ferry_params_tuning checked;
     int rc = check_group(group);
     if (rc == 0)
-        rc = read_tuning(&tuning, given);
+        rc = read_tuning(&checked, tuning);
     if (rc < 0)
         return rc;
     if (!plan_has_optimizer(&group->plan))
@@ -399,7 +399,7 @@ int ferry_params_tune(ferry_params_group *group, const ferry_params_tuning *give
             rc = fail(-EBUSY, "key '%.300s' is still being pushed: tune between rounds",
                       key->plan->name);
     if (rc == 0)
-        group->tuning = tuning;
+        group->tuning = checked;
     pthread_mutex_unlock(&group->trainer->lock);
     return rc;
 }
@@ -486,45 +486,45 @@ static int read_options(ferry_params_options *options, const ferry_params_option
     return 0;
 }
 
-int ferry_params_join(ferry_client *client, const ferry_params_options *given, int64_t deadline,
-                      ferry_params_trainer **joined)
+int ferry_params_join(ferry_client *client, const ferry_params_options *options, int64_t deadline,
+                      ferry_params_trainer **trainer)
 {
-    ferry_params_options options;
-    int rc = read_options(&options, given);
+    ferry_params_options settings;
+    int rc = read_options(&settings, options);
     if (rc < 0)
         return rc;
-    if (!client || !joined)
+    if (!client || !trainer)
         return fail(-EINVAL, "ferry_params_join() needs a client, and a place for the trainer");
     uint64_t token;
     if (getrandom(&token, sizeof(token), 0) != sizeof(token))
         return fail(-EIO, "the kernel gives no random numbers");
-    ferry_params_trainer *trainer = malloc(sizeof(*trainer));
-    if (!trainer)
+    ferry_params_trainer *made = malloc(sizeof(*made));
+    if (!made)
         return fail_out_of_memory();
-    *trainer = (ferry_params_trainer){
+    *made = (ferry_params_trainer){
         .client = client,
         .pid = getpid(),
-        .identity = {PROTOCOL_VERSION, .token = token, .rank = options.rank,
-                     .trainers = options.trainers},
-        .is_interrupted = options.is_interrupted,
-        .context = options.context,
+        .identity = {PROTOCOL_VERSION, .token = token, .rank = settings.rank,
+                     .trainers = settings.trainers},
+        .is_interrupted = settings.is_interrupted,
+        .context = settings.context,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
     };
-    rc = bell_create(&trainer->bell);
+    rc = bell_create(&made->bell);
     if (rc == 0)
-        rc = trainer_reach_servers(trainer, options.servers, deadline);
+        rc = trainer_reach_servers(made, settings.servers, deadline);
     if (rc == 0)
-        rc = thread_spawn(&trainer->courier, "params-courier", courier_run, trainer);
-    trainer->has_courier = rc == 0;
+        rc = thread_spawn(&made->courier, "params-courier", courier_run, made);
+    made->has_courier = rc == 0;
     if (rc == 0)
-        rc = call_all(trainer, (struct call){.verb = VERB_MEET}, deadline, NULL);
-    else if (trainer->links)
-        courier_say_goodbye(trainer, rc);
+        rc = call_all(made, (struct call){.verb = VERB_MEET}, deadline, NULL);
+    else if (made->links)
+        courier_say_goodbye(made, rc);
     if (rc < 0)
-        ferry_params_leave(trainer);
+        ferry_params_leave(made);
     else
-        *joined = trainer;
+        *trainer = made;
     return rc;
 }
 

@@ -127,7 +127,8 @@ struct ferry_params_trainer {
 
 /* ---- courier.c ----------------------------------------------------------------------------- */
 
-void *courier_run(void *trainer);
+/** The courier's thread, whose argument is the trainer. */
+void *courier_run(void *argument);
 
 /** Leave every server that was joined, with ferry_last_error() if `status` is an error. */
 void courier_say_goodbye(ferry_params_trainer *trainer, int status);

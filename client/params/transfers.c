@@ -106,7 +106,8 @@ static int check_key(ferry_params_trainer *trainer, struct transfer *transfer, s
     int rc = key ? 0 : find_key(trainer, name, &key);
     if (rc < 0)
         return rc;
-    if (gradient && result && result->name != name && (!result->name || strcmp(result->name, name)))
+    if (gradient && result && result->name != name &&
+        (!result->name || strcmp(result->name, name) != 0))
         return fail(-EINVAL, "result %zu must have the name of its gradient, '%.300s'", index,
                     name);
     if (key->call == trainer->calls)
@@ -345,24 +346,24 @@ static int await(ferry_params_trainer *trainer, struct key *key, void *stream, i
     return has_landed ? follow_results(trainer, stream) : 0;
 }
 
-int ferry_params_wait(ferry_params_trainer *trainer, const char *name, void *stream,
+int ferry_params_wait(ferry_params_trainer *trainer, const char *key, void *stream,
                       int64_t deadline)
 {
     int rc = trainer_check(trainer);
     if (rc < 0)
         return rc;
     pthread_mutex_lock(&trainer->lock);
-    struct key *key = NULL;
+    struct found *found = NULL;
     rc = check_job(trainer);
-    if (rc == 0 && name)
-        rc = find_key(trainer, name, &key);
+    if (rc == 0 && key)
+        rc = find_key(trainer, key, &found);
     if (rc == 0)
-        rc = await(trainer, key, stream, deadline);
+        rc = await(trainer, found, stream, deadline);
     pthread_mutex_unlock(&trainer->lock);
     return rc;
 }
 
-int ferry_params_view(ferry_params_trainer *trainer, const char *name, const ferry_tensor **shards,
+int ferry_params_view(ferry_params_trainer *trainer, const char *key, const ferry_tensor **shards,
                       size_t *count)
 {
     int rc = trainer_check(trainer);
@@ -371,14 +372,13 @@ int ferry_params_view(ferry_params_trainer *trainer, const char *name, const fer
     if (!shards || !count)
         return fail(-EINVAL, "ferry_params_view() needs places for the shards and their count");
     pthread_mutex_lock(&trainer->lock);
-    struct key *key;
-    rc = find_key(trainer, name, &key);
-    if (rc == 0 && (!key->has_view || key->is_pulling))
-        rc =
-            fail(-ENODATA, "key '%.300s' has no view: pull it with no destination, and wait", name);
+    struct found *found;
+    rc = find_key(trainer, key, &found);
+    if (rc == 0 && (!found->has_view || found->is_pulling))
+        rc = fail(-ENODATA, "key '%.300s' has no view: pull it with no destination, and wait", key);
     if (rc == 0) {
-        *shards = key->group->shards + key->plan->first_piece;
-        *count = key->plan->piece_count;
+        *shards = found->group->shards + found->plan->first_piece;
+        *count = found->plan->piece_count;
     }
     pthread_mutex_unlock(&trainer->lock);
     return rc;

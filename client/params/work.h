@@ -28,7 +28,7 @@ struct task {
 struct work;
 
 /** Steps run on `gpu`, or if that is NULL on `threads` threads. */
-int work_start(struct accelerator *gpu, uint32_t threads, struct work **work);
+int work_start(struct accelerator *gpu, uint32_t threads, struct work **started);
 
 /** Finish the steps that are running and drop the other tasks. NULL is ignored. */
 void work_stop(struct work *work);

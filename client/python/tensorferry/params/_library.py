@@ -6,7 +6,7 @@ import ctypes
 from collections.abc import Generator
 from ctypes import POINTER, c_char_p, c_double, c_int32, c_int64, c_size_t, c_uint32, c_uint64
 from ctypes import c_void_p as pointer
-from typing import Any
+from typing import Any, ClassVar
 
 from .. import _native
 from .._errors import InvalidArgument
@@ -36,7 +36,7 @@ class Tensor(ctypes.Structure):
 
 
 class _Sized(ctypes.Structure):
-    _fields_ = (("size", c_size_t),)
+    _fields_: ClassVar[Any] = (("size", c_size_t),)
 
     def __init__(self, **fields: object) -> None:
         super().__init__(size=ctypes.sizeof(self), **fields)
