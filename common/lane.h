@@ -56,6 +56,7 @@ enum outcome {
     OUTCOME_UNSEEN,    /* between brokers: given back before any receiver took it */
     OUTCOME_MASK = 0xff,
     VERDICT_RELEASED = 0x100,
+    VERDICT_ABANDONED = 0x200, /* no outcome yet, but a receiver has died with it */
 };
 
 struct slot_body {

@@ -64,7 +64,8 @@ enum {
 enum {
     OUTCOME_IS_FINAL = 1, /* the home has let go of it */
     OUTCOME_IS_KEPT = 2,  /* a topic retains it, so waiting will not free its memory */
-    OUTCOME_WAS_REFUSED = 4
+    OUTCOME_WAS_REFUSED = 4,
+    OUTCOME_WAS_ABANDONED = 8 /* a receiver died with it, and it waits for another */
 };
 
 struct op {

@@ -184,11 +184,28 @@ static bool spares_inbound_share(const struct pool *pool, uint64_t bytes)
            pool->client_bytes - pool->extent_bytes <= pool->kept_bytes + pool_bytes(pool) / 16;
 }
 
+static uint64_t backlog_of(const struct claim *claim, const struct pool *pool)
+{
+    return excess(claim->client->given_bytes[pool->index], pool->kept_bytes);
+}
+
+/* A client that is ahead of its receivers leaves them room for what they make of its messages, or
+ * the first stage of a pipeline would starve the second, and so wait for ever. Its first two
+ * messages always fit, and so does a small one, which may be what the receivers wait for. */
+static bool spares_headroom(const struct claim *claim, const struct pool *pool, uint64_t bytes)
+{
+    uint64_t backlog = backlog_of(claim, pool);
+    uint64_t headroom = bytes > backlog / 8 ? bytes : backlog / 8;
+    return bytes <= CREDIT_BYTES || backlog <= bytes + bytes / 2 ||
+           pool->client_bytes + bytes + headroom + pool->config.inbound_bytes <= pool_bytes(pool);
+}
+
 static struct range *take(struct claim *claim, struct pool *pool, uint64_t bytes, bool is_extent)
 {
     bytes = align_up(bytes, FERRY_ALIGNMENT);
     if (claim->client &&
-        !(is_within_quota(claim, pool, bytes) && spares_inbound_share(pool, bytes)))
+        !(is_within_quota(claim, pool, bytes) && spares_inbound_share(pool, bytes) &&
+          spares_headroom(claim, pool, bytes)))
         return NULL;
     return ranges_take(&pool->ranges, bytes,
                        is_extent || bytes <= SMALL_BLOCK_BYTES ? FIT_HIGHEST : FIT_BEST);
@@ -395,7 +412,10 @@ struct sentence claim_explain(const struct claim *claim)
     if (pool->kept_bytes)
         detail = sentence(" (%s retained by %.60s)", size_text(pool->kept_bytes).text,
                           cargo_largest_keeper(claim->space));
-    if (gap >= part->bytes)
+    if (gap >= part->bytes && claim->client && !spares_headroom(claim, pool, part->bytes))
+        detail = sentence("%s and the rest is left to receivers, who are %s behind", detail.text,
+                          size_text(backlog_of(claim, pool)).text);
+    else if (gap >= part->bytes)
         detail = sentence("%s and a share is kept for messages from other hosts", detail.text);
     else if (pool_bytes(pool) - pool->ranges.used_bytes >= part->bytes)
         detail = sentence("%s and the largest gap is %s", detail.text, size_text(gap).text);

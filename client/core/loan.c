@@ -49,6 +49,7 @@ static void read_verdict(ferry_ticket *ticket, bool is_dropped)
         ticket->outcome = OUTCOME_DEAD_END;
     bool is_acknowledged =
         ticket->outcome == OUTCOME_ACKNOWLEDGED || ticket->outcome == OUTCOME_REPLIED;
+    ticket->was_abandoned = verdict & VERDICT_ABANDONED;
     ticket->readers = readers ? readers : is_acknowledged;
     if (verdict & VERDICT_RELEASED || is_dropped)
         end_loan(ticket);
@@ -412,7 +413,10 @@ int ferry_await_reply(ferry_ticket *ticket, int64_t deadline, ferry_message **re
     struct port *port = ticket->endpoint->port;
     int code = wait_for(ticket, FERRY_WAIT_REPLY, 0, deadline);
     if (code == -ETIMEDOUT)
-        return fail(code, "no reply has come from %s", port->channel);
+        return fail(code, "no reply has come from %s%s", port->channel,
+                    ticket->was_abandoned ? ": the receiver that took the request has died, and no "
+                                            "other has answered: start one"
+                                          : "");
     if (code || (code = client_check(port->client)))
         return code;
     client_lock(port->client);

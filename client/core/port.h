@@ -78,7 +78,7 @@ struct ferry_ticket {
     struct endpoint *endpoint;
     ferry_message *loan; /* NULL once it has been released */
     struct list node;    /* among the draft's loans, or the spares */
-    bool has_slot, is_held, is_request;
+    bool has_slot, is_held, is_request, was_abandoned;
     enum outcome outcome;
     uint32_t readers;
     enum { REPLY_NONE, REPLY_ARRIVED, REPLY_HANDED_OVER, REPLY_NEVER } reply;

@@ -219,7 +219,8 @@ int ferry_receiver_open(ferry_client *client, const char *channel,
 void ferry_sender_close(ferry_sender *sender);
 void ferry_receiver_close(ferry_receiver *receiver);
 
-/** Drop the messages that wait in `channel`. `dropped` may be NULL. -ENOENT if there is none. */
+/** Drop the messages that wait in `channel`. `dropped` may be NULL. -ENOENT if there is none;
+ * -EBUSY for a mailbox whose owner has yet to take messages from senders on its own host. */
 int ferry_purge(ferry_client *client, const char *channel, int64_t deadline, uint64_t *dropped);
 
 /** Purge `channel`, forget its settings, and fail its senders and receivers with -EIDRM. */

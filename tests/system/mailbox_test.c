@@ -231,9 +231,25 @@ static void local_mailboxes_work_while_the_broker_is_stopped(void **state)
     route_close(&route);
 }
 
+static void direct_messages_are_not_passed_over_by_a_purge_or_an_inspection(void **state)
+{
+    struct route route = route_open(state, "mailbox/m", NULL);
+    route_send(&route, SMALL, 1);
+    assert_fails(ferry_purge(route.producer, route.channel, SOON, NULL), EBUSY);
+    assert_error_mentions("consumer");
+    ferry_receiver *inspector;
+    assert_fails(ferry_receiver_open(route.producer, route.channel,
+                                     CHANNEL_OPTIONS(.flags = FERRY_INSPECT), SOON, &inspector),
+                 EBUSY);
+    assert_int_equal(consume_pattern(route.receiver), 1);
+    assert_ok(ferry_purge(route.producer, route.channel, SOON, NULL));
+    route_close(&route);
+}
+
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        SYSTEM_TEST(direct_messages_are_not_passed_over_by_a_purge_or_an_inspection),
         PLACED_TESTS(messages_of_every_size_arrive_in_order),
         PLACED_TESTS(each_of_several_senders_keeps_its_order),
         PLACED_TESTS(a_sender_waits_for_an_owner_until_its_deadline),

@@ -85,6 +85,25 @@ static void another_worker_answers_for_one_that_died(void **state)
     route_close(&route);
 }
 
+static void a_requester_learns_that_the_only_worker_died(void **state)
+{
+    struct route route = route_plan(state, "queue/server", NULL);
+    pid_t worker = start_victim(&route);
+    route.sender = sender_of(route.producer, route.channel, NULL);
+    ferry_ticket *ticket = request(&route, LARGE, 1);
+    child_await(worker);
+    child_kill(worker);
+    ferry_message *reply;
+    for (int tries = 0; tries == 0 || !strstr(ferry_last_error(), "has died"); tries++) {
+        assert_true(tries < 3000);
+        assert_fails(ferry_await_reply(ticket, ferry_deadline(0.01), &reply), ETIMEDOUT);
+    }
+    route.receiver = receiver_of(route.consumer, route.channel, NULL);
+    answer(&route, receive(route.receiver), LARGE);
+    expect_answer(ticket, 1);
+    route_close(&route);
+}
+
 static void check_declined_and_abandoned_requests(void **state, const char *name)
 {
     struct route route = route_open(state, name, NULL);
@@ -191,6 +210,8 @@ int main(void)
         PLACED_TESTS(a_queue_replies_in_any_order),
         PLACED_TESTS(a_requester_learns_that_the_owner_died),
         PLACED_TESTS(another_worker_answers_for_one_that_died),
+        TEST_PLACED(a_requester_learns_that_the_only_worker_died, PLACED_TOGETHER),
+        TEST_PLACED(a_requester_learns_that_the_only_worker_died, PLACED_APART),
         PLACED_TESTS(a_mailbox_request_can_be_declined_or_abandoned),
         PLACED_TESTS(a_queue_request_can_be_declined_or_abandoned),
         PLACED_TESTS(replies_to_a_dead_mailbox_requester_leak_nothing),

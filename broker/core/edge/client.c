@@ -80,6 +80,8 @@ void client_remove_block(struct client *client, struct block *block)
 {
     table_remove(&client->blocks, block->number);
     client->allocated_bytes[block->pool->index] -= block->range->bytes;
+    if (block->is_granted)
+        client->given_bytes[block->pool->index] -= block->range->bytes;
     client->extent_count -= block->is_extent;
     free_if_forgotten(client);
 }
@@ -93,6 +95,7 @@ static void disown(struct block *block)
 {
     if (block && block->is_owned) {
         block->is_owned = false;
+        block->client->given_bytes[block->pool->index] += block->range->bytes;
         block_drop(block);
     }
 }

@@ -34,7 +34,8 @@ struct client {
     uint32_t pending_count, extent_count;
 
     uint64_t allocated_bytes[POOLS_MAX];
-    uint64_t held_bytes; /* delivered through the broker, and not yet released */
+    uint64_t given_bytes[POOLS_MAX]; /* of those, given back but still in messages */
+    uint64_t held_bytes;             /* delivered through the broker, and not yet released */
     uint64_t sent_messages, sent_bytes, received_messages, received_bytes;
 };
 

@@ -100,6 +100,18 @@ void direct_protect_loans(struct client *client)
         protect(owner_of(node, struct direct_end, in_client), false);
 }
 
+uint64_t direct_depth(struct port *owner)
+{
+    uint64_t depth = 0;
+    if (!owner)
+        return 0;
+    list_each (node, &owner->direct_ends) {
+        struct ring *ring = &owner_of(node, struct direct_end, in_port)->direct->lane->forward;
+        depth += least(excess(ring->sent, ring->taken), RING_SLOTS);
+    }
+    return depth;
+}
+
 uint64_t direct_held_bytes(struct client *client)
 {
     uint64_t bytes = 0;

@@ -37,5 +37,8 @@ void direct_end_all(struct port *port, enum end_state state);
 /** The client is about to lose blocks: hold those that its messages still borrow. */
 void direct_protect_loans(struct client *client);
 
+/** How many messages wait for a mailbox's owner in direct lanes. `owner` may be NULL. */
+uint64_t direct_depth(struct port *owner);
+
 /** The bytes of messages that wait for this client in direct lanes, or that it has not released. */
 uint64_t direct_held_bytes(struct client *client);

@@ -16,12 +16,12 @@ static void return_room(struct port *port, uint32_t messages, uint64_t bytes, bo
 
 /* ---- Verdicts ---- */
 
-static void judge(struct cargo *cargo, uint32_t released)
+static void judge(struct cargo *cargo, uint32_t flags)
 {
     struct port *port = cargo->port;
     if (!port->lane)
         return;
-    ring_judge(port->reader.ring, cargo->token, cargo->outcome | released);
+    ring_judge(port->reader.ring, cargo->token, cargo->outcome | flags);
     port_wake(port);
 }
 
@@ -306,7 +306,7 @@ static void outcome_known(struct port *port, const struct op *op)
     if (cargo->outcome == OUTCOME_NONE)
         cargo->outcome = outcome;
     cargo_set_kept(cargo, op->outcome.flags & OUTCOME_IS_KEPT);
-    judge(cargo, 0);
+    judge(cargo, op->outcome.flags & OUTCOME_WAS_ABANDONED ? VERDICT_ABANDONED : 0);
 }
 
 void outbound_receive(struct port *port, const struct op *op, const struct annex *annex)

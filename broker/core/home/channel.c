@@ -1,6 +1,8 @@
 /* broker/core/home/channel.c: channels and their members coming and going. */
 #include "broker/core/home/channel.h"
 
+#include "broker/core/edge/direct.h"
+
 /* ---- Channels ---- */
 
 struct channel *channel_find(struct space *space, const char *name)
@@ -333,12 +335,28 @@ void home_link_down(struct link *link, const char *reason)
 
 /* ---- Ops ---- */
 
+/* Rather than call a mailbox empty, say that its messages are out of the broker's reach. */
+static bool has_direct_messages(struct channel *channel, struct sentence *reason)
+{
+    struct member *owner = channel->kind == KIND_MAILBOX ? channel_slowest(channel) : NULL;
+    if (!owner || !link_is_local(owner->key.link))
+        return false;
+    uint64_t depth = direct_depth(port_find(channel->space->core, owner->key.party));
+    *reason = sentence("the messages of %s (%ju now) go straight to %.150s, which alone can see "
+                       "them: let it receive them, or delete the mailbox",
+                       channel->name, depth, owner->label);
+    return depth;
+}
+
 /* Returns 0 or why not, and does a purge or a delete on the spot. */
 static int open_check(struct space *space, const struct channel_name *name, const struct op *op,
                       uint64_t *dropped, struct sentence *reason)
 {
     struct channel *channel = channel_find(space, name->local);
     uint32_t role = op->open.settings.role;
+    bool inspects = role == ROLE_RECEIVER && op->open.settings.flags & FERRY_INSPECT;
+    if (channel && (role == ROLE_PURGE || inspects) && has_direct_messages(channel, reason))
+        return -EBUSY;
     if (role == ROLE_PURGE || role == ROLE_DELETE) {
         if (channel) {
             *dropped = role == ROLE_PURGE ? channel_purge(channel) : channel_delete(channel);
@@ -355,7 +373,7 @@ static int open_check(struct space *space, const struct channel_name *name, cons
         return -EDQUOT;
     }
     if (channel && name->kind == KIND_MAILBOX && role == ROLE_RECEIVER && channel->receiver_count &&
-        !(op->open.settings.flags & FERRY_INSPECT)) {
+        !inspects) {
         *reason = sentence("%s is owned by %s: a mailbox has one receiver, so use another name or "
                            "a queue",
                            channel->name, channel_slowest(channel)->label);

@@ -40,6 +40,7 @@ struct entry {
     enum outcome outcome;
     bool is_out;  /* a queue's receiver has it */
     bool is_void; /* lost or purged: deliver it no more */
+    bool was_abandoned;
 
     /* A version. */
     bool is_retained;

@@ -58,9 +58,11 @@ void entry_set_part(struct entry *entry, uint32_t index, struct member *producer
 
 void entry_report(struct entry *entry)
 {
+    uint32_t flags = (entry->is_retained ? OUTCOME_IS_KEPT : 0) |
+                     (entry->was_abandoned ? OUTCOME_WAS_ABANDONED : 0);
     for (uint32_t i = 0; i < entry->part_count; i++)
         tell_producer(entry->parts[i].producer, entry->parts[i].waybill.cargo, entry->outcome,
-                      entry->readers, entry->is_retained ? OUTCOME_IS_KEPT : 0);
+                      entry->readers, flags);
 }
 
 void entry_drop(struct entry *entry, enum outcome outcome)

@@ -131,6 +131,10 @@ void queue_settled(struct entry *entry, enum outcome outcome)
             channel_report_losses(channel, 1, loss.text);
         outcome = OUTCOME_LOST;
     } else {
+        if (outcome == OUTCOME_DEAD_END && entry->flags & SLOT_REQUEST) {
+            entry->was_abandoned = true;
+            entry_report(entry);
+        }
         if (entry->deliveries >= channel->max_deliveries && !holds_the_dead(channel))
             set_aside(entry);
         else
