@@ -28,7 +28,7 @@ _REPR_TENSORS = 4
 def numpy_dtype(dtype: str) -> Any:
     import numpy
 
-    if hasattr(numpy, dtype) or dtype == "bool":
+    if dtype == "bool" or hasattr(numpy, dtype):
         return numpy.dtype(dtype)
     if dtype.startswith(("bfloat", "float8")) and importlib.util.find_spec("ml_dtypes"):
         return numpy.dtype(getattr(importlib.import_module("ml_dtypes"), dtype))
