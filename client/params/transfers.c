@@ -353,7 +353,7 @@ int ferry_params_wait(ferry_params_trainer *trainer, const char *key, void *stre
     if (rc < 0)
         return rc;
     pthread_mutex_lock(&trainer->lock);
-    struct found *found = NULL;
+    struct key *found = NULL;
     rc = check_job(trainer);
     if (rc == 0 && key)
         rc = find_key(trainer, key, &found);
@@ -372,7 +372,7 @@ int ferry_params_view(ferry_params_trainer *trainer, const char *key, const ferr
     if (!shards || !count)
         return fail(-EINVAL, "ferry_params_view() needs places for the shards and their count");
     pthread_mutex_lock(&trainer->lock);
-    struct found *found;
+    struct key *found;
     rc = find_key(trainer, key, &found);
     if (rc == 0 && (!found->has_view || found->is_pulling))
         rc = fail(-ENODATA, "key '%.300s' has no view: pull it with no destination, and wait", key);
