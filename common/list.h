@@ -11,9 +11,11 @@ struct list {
 #define owner_of(node, type, member) ((type *)(void *)((char *)(node)-offsetof(type, member)))
 
 /* The loop's body may remove `node`, but no other member. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): `node` is being declared */
 #define list_each(node, head)                                                                      \
     for (struct list *node = (head)->next, *node##_after = (node)->next; (node) != (head);         \
          (node) = node##_after, node##_after = (node)->next)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static inline void list_init(struct list *head)
 {
