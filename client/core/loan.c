@@ -288,8 +288,11 @@ bool reclaim_is_ready(ferry_message *draft)
     client_lock(client);
     for (struct list *first = NULL; !list_is_empty(&draft->loans) && first != draft->loans.next;) {
         first = draft->loans.next;
-        struct endpoint *endpoint = owner_of(first, ferry_ticket, node)->endpoint;
-        loans_reap(endpoint);
+        ferry_ticket *ticket = owner_of(first, ferry_ticket, node);
+        struct endpoint *endpoint = ticket->endpoint;
+        read_verdict(ticket, false); /* which, if it is there, spares the reader's marks a visit */
+        if (first == draft->loans.next)
+            loans_reap(endpoint);
         endpoint_tidy(endpoint);
     }
     bool is_ready = list_is_empty(&draft->loans);
