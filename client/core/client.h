@@ -15,6 +15,8 @@
 #include "client/core/heap.h"
 #include "common/cells.h"
 
+#define SPIN_NS_MOST 50000 /* unless the user says how long */
+
 struct ferry_client {
     /* Constant once connected. */
     int socket, kick_fd, host_fd;
@@ -55,6 +57,10 @@ int64_t clock_now(void);
 
 /** `deadline`, or the end of the grace period if that is later. */
 int64_t deadline_with_grace(int64_t deadline);
+
+/** One step of a polite spin: let others use this core, and update `*now`. False once the time is
+ * up, or if the core is crowded, when it is better to sleep. */
+bool yield_until(int64_t *now, int64_t until);
 
 /** Returns 1 if a descriptor is ready, 0 at the deadline, or a negative errno with no sentence. */
 int poll_until(struct pollfd *fds, size_t count, int64_t deadline);

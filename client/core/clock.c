@@ -1,7 +1,9 @@
-/* client/core/clock.c: deadlines, and sleeping until them. */
+/* client/core/clock.c: deadlines, and spinning or sleeping until them. */
+#include <sched.h>
 #include <time.h>
 
 #include "client/core/client.h"
+#include "common/crowding.h"
 
 #define SECOND INT64_C(1000000000)
 
@@ -23,6 +25,19 @@ int64_t deadline_with_grace(int64_t deadline)
 {
     int64_t grace = clock_now() + FERRY_GRACE_NS;
     return deadline > grace ? deadline : grace;
+}
+
+bool yield_until(int64_t *now, int64_t until)
+{
+    static _Atomic int64_t crowded_until;
+    int64_t before = *now;
+    if (before >= until || before < crowded_until)
+        return false;
+    sched_yield();
+    *now = clock_now();
+    if (*now - before > CROWDED_YIELD_NS)
+        crowded_until = *now + CROWDED_PAUSE_NS;
+    return true;
 }
 
 int poll_until(struct pollfd *fds, size_t count, int64_t deadline)

@@ -46,6 +46,7 @@ struct port {
     uint32_t roster, fault_serial;
 
     int bell, poll_fd;
+    bool bell_has_rung;
     uint64_t armed_in; /* the round of waiting, or 0 */
     int64_t spin_ns;
     uint32_t sleep_count;

@@ -148,12 +148,23 @@ static bool receive(ferry_client *client)
     return true;
 }
 
+/* Most answers come sooner than a sleeper would be woken for them. */
+static int await_response(const ferry_client *client, int64_t deadline)
+{
+    struct pollfd input = {client->socket, POLLIN, 0};
+    int ready = 0;
+    int64_t now = clock_now(), until = client->spin_ns < 0 ? now : now + SPIN_NS_MOST;
+    while (!ready && yield_until(&now, until))
+        ready = poll_until(&input, 1, FERRY_NOW);
+    return ready ? ready : poll_until(&input, 1, deadline);
+}
+
 /* Locked. Returns 0 to go on waiting. */
 static int read_for_all(ferry_client *client, int64_t deadline)
 {
     client->is_reading = true;
     pthread_mutex_unlock(&client->lock);
-    int ready = poll_until(&(struct pollfd){client->socket, POLLIN, 0}, 1, deadline);
+    int ready = await_response(client, deadline);
     client_lock(client);
     client->is_reading = false;
     pthread_cond_broadcast(&client->progress);

@@ -1,20 +1,16 @@
 /* client/core/wait.c: every wait on a lane. Spin briefly; then arm, check once more, and sleep. */
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 
 #include "client/core/port.h"
-#include "common/crowding.h"
 
-#define SPIN_NS_MOST 50000
 #define SPIN_NS_LEAST 500
 #define SLEEPS_BETWEEN_TRIALS 64 /* of the longest spin, once spinning has stopped paying */
 #define FEW_ITEMS 8
 
 static _Atomic uint64_t last_round;
-static _Atomic int64_t crowded_until;
 
 static ferry_client *client_of(const ferry_wait_item *item)
 {
@@ -93,16 +89,9 @@ static void relax(void)
 static int spin_politely(ferry_wait_item *items, size_t count, int64_t budget, int64_t deadline)
 {
     int ready = 0;
-    int64_t start = clock_now();
-    for (int64_t now = start;
-         !ready && now - start < budget && now < deadline && now >= crowded_until;) {
-        sched_yield();
-        int64_t before = now;
-        now = clock_now();
-        if (now - before > CROWDED_YIELD_NS)
-            crowded_until = now + CROWDED_PAUSE_NS;
+    int64_t now = clock_now(), until = deadline - now < budget ? deadline : now + budget;
+    while (!ready && yield_until(&now, until))
         ready = count_ready(items, count);
-    }
     return ready;
 }
 
@@ -244,12 +233,6 @@ static int make_poll_fd(struct port *port)
     return code;
 }
 
-static void silence(struct port *port)
-{
-    eventfd_t rings;
-    eventfd_read(port->bell, &rings);
-}
-
 /* Returns 1 if the item must be checked again before a sleep, 0 if not, or an error. */
 static int arm(struct round *round, ferry_wait_item *item, int64_t deadline)
 {
@@ -274,8 +257,10 @@ static int arm(struct round *round, ferry_wait_item *item, int64_t deadline)
         code = make_poll_fd(port);
     if (code)
         return code == -ECONNRESET ? 1 : code;
-    if (round->is_for_poll)
-        silence(port);
+    /* Now rather than on waking, when a message is waiting. */
+    if (round->is_for_poll || port->bell_has_rung)
+        eventfd_read(port->bell, &(eventfd_t){0});
+    port->bell_has_rung = false;
     client_lock(client);
     port->armed_in = round->number;
     set_asleep(port, true);
@@ -318,8 +303,7 @@ static int sleep_on(struct round *round, int64_t deadline)
     }
     int code = poll_until(fds, count, deadline);
     for (size_t i = 0, socket = round->count; code > 0 && i < round->count; i++) {
-        if (fds[i].revents)
-            silence(round->ports[i]);
+        round->ports[i]->bell_has_rung = fds[i].revents;
         if ((i == 0 || round->ports[i]->client != round->ports[i - 1]->client) &&
             fds[socket++].revents)
             round->ports[i]->client->is_cut_off = true;
