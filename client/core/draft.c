@@ -1,19 +1,13 @@
 /* client/core/draft.c: lays a message out in the pools, and fills it.
  *
  * A draft has one piece in each pool that it uses, with the skeleton at the front of the host's,
- * and a reference to each allocation that it lends. */
+ * and a reference to each allocation that it lends. A stream asks for the same layout again and
+ * again, so a spare draft keeps its last one, and then only has to be placed. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "client/core/message.h"
 #include "common/skeleton.h"
-
-struct measures {
-    uint32_t pools;                 /* a bit for each that has an area */
-    uint64_t area_bytes[POOLS_MAX]; /* of those */
-    uint64_t records_bytes;         /* with the header */
-    size_t lent_count;
-};
 
 #define fail_tensor(tensor, index, format, ...)                                                    \
     fail(-EINVAL, "tensor %zu (\"%.200s\"): " format, index, (tensor)->name ? (tensor)->name : "", \
@@ -33,10 +27,10 @@ static bool is_row_major(const ferry_tensor *tensor)
     return true;
 }
 
+/* ---- Laying out ---- */
+
 static int measure_records(const ferry_layout *layout, struct measures *measures)
 {
-    measures->records_bytes = sizeof(struct skeleton_header);
-    measures->lent_count = 0;
     for (size_t i = 0; i < layout->count; i++) {
         const ferry_tensor *tensor = &layout->tensors[i];
         size_t name_bytes = tensor->name ? strnlen(tensor->name, FERRY_TENSOR_NAME_MAX + 1) : 0;
@@ -50,21 +44,19 @@ static int measure_records(const ferry_layout *layout, struct measures *measures
             fault = "only a contiguous tensor can be lent: have it copied instead";
         if (fault)
             return fail_tensor(tensor, i, "%s", fault);
-        measures->records_bytes += skeleton_record_bytes(tensor, name_bytes);
+        measures->metadata_offset += skeleton_record_bytes(tensor, name_bytes);
         measures->lent_count += is_lent(tensor);
     }
     return 0;
 }
 
-/* Writes the records, and gives each tensor that is neither lent nor shared an offset in an area.
- */
-static int lay_out(ferry_message *draft, const ferry_layout *layout, struct measures *measures)
+/* Chooses a pool, too, for each tensor that is neither lent nor shared. */
+static int write_records(ferry_message *draft, const ferry_layout *layout)
 {
+    struct measures *measures = &draft->measures;
     char *at = draft->skeletons + sizeof(struct skeleton_header);
     ferry_device device = FERRY_HOST;
     int pool = POOL_HOST;
-    measures->pools = 1U << POOL_HOST;
-    measures->area_bytes[POOL_HOST] = 0;
     for (size_t i = 0; i < layout->count; i++) {
         const ferry_tensor *given = &layout->tensors[i];
         ferry_tensor *tensor = &draft->tensors[i];
@@ -78,20 +70,82 @@ static int lay_out(ferry_message *draft, const ferry_layout *layout, struct meas
                                    given->same_as - 1);
             continue;
         }
-        draft->bytes += tensor->bytes;
+        measures->bytes += tensor->bytes;
         if (is_lent(given))
             continue;
         if (given->device != device && (pool = client_pool_on(draft->client, given->device)) < 0)
             return pool;
-        device = given->device;
-        uint64_t offset = measures->pools & 1U << pool ? measures->area_bytes[pool] : 0;
-        draft->addresses[i] = address_make((unsigned)pool, offset);
-        measures->area_bytes[pool] = offset + align_up(tensor->bytes, FERRY_ALIGNMENT);
+        tensor->device = device = given->device;
+        draft->addresses[i] = address_make((unsigned)pool, 0);
+        measures->area_bytes[pool] += align_up(tensor->bytes, FERRY_ALIGNMENT);
         measures->pools |= 1U << pool;
     }
-    draft->tensor_count = layout->count;
     return 0;
 }
+
+static int lay_out(ferry_message *draft, const ferry_layout *layout)
+{
+    struct measures *measures = &draft->measures;
+    *measures = (struct measures){.tensor_count = layout->count,
+                                  .metadata_offset = sizeof(struct skeleton_header),
+                                  .metadata_bytes = layout->metadata_bytes};
+    int code = measure_records(layout, measures);
+    if (code)
+        return code;
+    size_t most_pieces = measures->lent_count + draft->client->pool_count;
+    uint64_t most_bytes = measures->metadata_offset + align_up(layout->metadata_bytes, 8) +
+                          most_pieces * sizeof(uint32_t);
+    if (layout->metadata_bytes > FERRY_SKELETON_MAX || most_bytes > FERRY_SKELETON_MAX)
+        return fail(-EMSGSIZE, "the names, shapes and metadata are past the limit of 256 MiB: send "
+                               "large metadata as a uint8 tensor, or split the message");
+    if (!message_reserve(draft, skeletons, most_bytes) || !message_reserve(draft, parts, 1) ||
+        !message_reserve(draft, tensors, layout->count) ||
+        !message_reserve(draft, addresses, layout->count) ||
+        !message_reserve(draft, pieces, most_pieces))
+        return fail_out_of_memory();
+    measures->skeleton_room = align_up(most_bytes, FERRY_ALIGNMENT);
+    measures->area_bytes[POOL_HOST] = measures->skeleton_room;
+    measures->pools = 1U << POOL_HOST;
+    code = write_records(draft, layout);
+    measures->is_complete = !code;
+    return code;
+}
+
+static bool are_same_numbers(const int64_t *given, const int64_t *kept, int32_t count)
+{
+    for (int32_t i = 0; i < count; i++)
+        if (!given || given[i] != kept[i])
+            return false;
+    return true;
+}
+
+static bool is_same_tensor(const ferry_tensor *given, const ferry_tensor *kept)
+{
+    if (given->dtype != kept->dtype || given->ndim != kept->ndim ||
+        given->same_as != kept->same_as || is_lent(given) != is_lent(kept) ||
+        !given->global_shape != !kept->global_shape ||
+        !given->global_offset != !kept->global_offset ||
+        !are_same_numbers(given->shape, kept->shape, kept->ndim) ||
+        strcmp(given->name ? given->name : "", kept->name) != 0)
+        return false;
+    if (kept->global_shape &&
+        !(are_same_numbers(given->global_shape, kept->global_shape, kept->ndim) &&
+          are_same_numbers(given->global_offset, kept->global_offset, kept->ndim)))
+        return false;
+    return is_lent(given) ? is_row_major(given) : given->same_as || given->device == kept->device;
+}
+
+static bool is_laid_out_as(const ferry_message *draft, const ferry_layout *layout)
+{
+    const struct measures *measures = &draft->measures;
+    bool is_same = measures->is_complete && measures->tensor_count == layout->count &&
+                   measures->metadata_bytes == layout->metadata_bytes;
+    for (size_t i = 0; is_same && i < layout->count; i++)
+        is_same = is_same_tensor(&layout->tensors[i], &draft->tensors[i]);
+    return is_same;
+}
+
+/* ---- Placing ---- */
 
 /* Locked. */
 static int lend(ferry_message *draft, const ferry_layout *layout)
@@ -140,7 +194,31 @@ static uint32_t list_blocks(const ferry_message *draft, uint32_t *blocks)
     return count;
 }
 
-static void place_tensors(ferry_message *draft, struct piece *const *areas, uint64_t skeleton_room)
+/* A draft's piece of one pool, and how much of it has been given out. */
+struct area {
+    struct piece *piece;
+    uint64_t used;
+};
+
+/* The host's comes last: a GPU's room is scarcer, and nothing is held while waiting for it. */
+static int allocate_areas(ferry_message *draft, struct area *areas, int64_t deadline)
+{
+    const struct measures *measures = &draft->measures;
+    for (unsigned pool = draft->client->pool_count; pool--;) {
+        if (!(measures->pools & 1U << pool))
+            continue;
+        struct area *area = &areas[pool];
+        int code =
+            heap_alloc(draft->client, pool, measures->area_bytes[pool], deadline, &area->piece);
+        if (code)
+            return code;
+        area->used = pool == POOL_HOST ? measures->skeleton_room : 0;
+        draft->pieces[draft->piece_count++] = area->piece;
+    }
+    return 0;
+}
+
+static void place_tensors(ferry_message *draft, struct area *areas)
 {
     char *at = draft->skeletons + sizeof(struct skeleton_header);
     for (size_t i = 0; i < draft->tensor_count; i++) {
@@ -151,11 +229,10 @@ static void place_tensors(ferry_message *draft, struct piece *const *areas, uint
             tensor->device = draft->tensors[tensor->same_as - 1].device;
             *address = draft->addresses[tensor->same_as - 1];
         } else if (!is_lent(tensor)) {
-            unsigned pool = address_pool(*address);
-            uint64_t offset = address_offset(*address) + (pool == POOL_HOST ? skeleton_room : 0);
-            tensor->data = areas[pool]->memory + offset;
-            tensor->device = areas[pool]->device;
-            *address = areas[pool]->address + offset;
+            struct area *area = &areas[address_pool(*address)];
+            tensor->data = area->piece->memory + area->used;
+            *address = area->piece->address + area->used;
+            area->used += align_up(tensor->bytes, FERRY_ALIGNMENT);
         }
         if (tensor->device != FERRY_HOST)
             draft->gpu = tensor->device;
@@ -165,69 +242,52 @@ static void place_tensors(ferry_message *draft, struct piece *const *areas, uint
     }
 }
 
-static int build(ferry_message *draft, const ferry_layout *layout, int64_t deadline)
+/* Completes the private skeleton, and puts a copy at the front of the host's piece. */
+static void place_skeleton(ferry_message *draft, const void *metadata, const struct piece *piece)
 {
-    ferry_client *client = draft->client;
-    struct measures measures;
-    int code = measure_records(layout, &measures);
-    if (code)
-        return code;
-    size_t most_pieces = measures.lent_count + client->pool_count;
-    uint64_t blocks_offset = measures.records_bytes + align_up(layout->metadata_bytes, 8);
-    uint64_t most_bytes = blocks_offset + most_pieces * sizeof(uint32_t);
-    if (layout->metadata_bytes > FERRY_SKELETON_MAX || most_bytes > FERRY_SKELETON_MAX)
-        return fail(-EMSGSIZE, "the names, shapes and metadata are past the limit of 256 MiB: send "
-                               "large metadata as a uint8 tensor, or split the message");
-    if (!message_reserve(draft, skeletons, align_up(most_bytes, 8)) ||
-        !message_reserve(draft, parts, 1) || !message_reserve(draft, tensors, layout->count) ||
-        !message_reserve(draft, addresses, layout->count) ||
-        !message_reserve(draft, pieces, most_pieces))
-        return fail_out_of_memory();
-    if ((code = lay_out(draft, layout, &measures)))
-        return code;
-    if (measures.lent_count) {
-        client_lock(client);
-        code = lend(draft, layout);
-        client_unlock(client);
+    const struct measures *measures = &draft->measures;
+    uint64_t blocks_offset = measures->metadata_offset + align_up(measures->metadata_bytes, 8);
+    char *skeleton = draft->skeletons;
+    if (measures->metadata_bytes) {
+        memset(skeleton + blocks_offset - 8, 0, 8);
+        memcpy(skeleton + measures->metadata_offset, metadata, measures->metadata_bytes);
     }
-
-    /* The GPU's room is the scarcer, so no host memory is held while waiting for it. */
-    uint64_t skeleton_room = align_up(most_bytes, FERRY_ALIGNMENT);
-    struct piece *areas[POOLS_MAX];
-    measures.area_bytes[POOL_HOST] += skeleton_room;
-    for (unsigned pool = client->pool_count - 1; !code && pool != POOL_HOST; pool--)
-        if (measures.pools & 1U << pool &&
-            !(code = heap_alloc(client, pool, measures.area_bytes[pool], deadline, &areas[pool])))
-            draft->pieces[draft->piece_count++] = areas[pool];
-    if (code || (code = heap_alloc(client, POOL_HOST, measures.area_bytes[POOL_HOST], deadline,
-                                   &areas[POOL_HOST])))
-        return code;
-    draft->pieces[draft->piece_count++] = areas[POOL_HOST];
-    place_tensors(draft, areas, skeleton_room);
-
-    char *metadata = draft->skeletons + measures.records_bytes;
-    if (layout->metadata_bytes) {
-        memset(draft->skeletons + blocks_offset - 8, 0, 8);
-        memcpy(metadata, layout->metadata, layout->metadata_bytes);
-    }
-    struct skeleton_header *header = (struct skeleton_header *)draft->skeletons;
-    *header = (struct skeleton_header){
-        .magic = SKELETON_MAGIC,
-        .tensor_count = (uint32_t)layout->count,
-        .metadata_offset = (uint32_t)measures.records_bytes,
-        .metadata_bytes = (uint32_t)layout->metadata_bytes,
-        .blocks_offset = (uint32_t)blocks_offset,
-        .block_count = list_blocks(draft, (uint32_t *)(draft->skeletons + blocks_offset))};
-    draft->parts[0] =
-        (struct message_part){0, layout->count, metadata, layout->metadata_bytes, false};
+    uint32_t block_count = list_blocks(draft, (uint32_t *)(skeleton + blocks_offset));
+    *(struct skeleton_header *)skeleton =
+        (struct skeleton_header){.magic = SKELETON_MAGIC,
+                                 .tensor_count = (uint32_t)draft->tensor_count,
+                                 .metadata_offset = (uint32_t)measures->metadata_offset,
+                                 .metadata_bytes = (uint32_t)measures->metadata_bytes,
+                                 .blocks_offset = (uint32_t)blocks_offset,
+                                 .block_count = block_count};
+    draft->parts[0] = (struct message_part){.count = draft->tensor_count,
+                                            .metadata = skeleton + measures->metadata_offset,
+                                            .metadata_bytes = measures->metadata_bytes};
     draft->part_count = 1;
-    draft->skeleton = areas[POOL_HOST]->address;
-    draft->skeleton_bytes = (uint32_t)(blocks_offset + header->block_count * sizeof(uint32_t));
+    draft->skeleton = piece->address;
+    draft->skeleton_bytes = (uint32_t)(blocks_offset + block_count * sizeof(uint32_t));
 
     /* A steady stream writes the same skeleton to the same place. Left alone, its cache lines stay
      * valid in the receiver's core. */
-    if (memcmp(areas[POOL_HOST]->memory, header, draft->skeleton_bytes) != 0)
-        memcpy(areas[POOL_HOST]->memory, header, draft->skeleton_bytes);
+    if (memcmp(piece->memory, skeleton, draft->skeleton_bytes) != 0)
+        memcpy(piece->memory, skeleton, draft->skeleton_bytes);
+}
+
+static int build(ferry_message *draft, const ferry_layout *layout, int64_t deadline)
+{
+    int code = is_laid_out_as(draft, layout) ? 0 : lay_out(draft, layout);
+    if (!code && draft->measures.lent_count) {
+        client_lock(draft->client);
+        code = lend(draft, layout);
+        client_unlock(draft->client);
+    }
+    struct area areas[POOLS_MAX];
+    if (code || (code = allocate_areas(draft, areas, deadline)))
+        return code;
+    draft->tensor_count = layout->count;
+    draft->bytes = draft->measures.bytes;
+    place_tensors(draft, areas);
+    place_skeleton(draft, layout->metadata, draft->pieces[draft->piece_count - 1]);
     return 0;
 }
 

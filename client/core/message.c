@@ -63,7 +63,7 @@ ferry_message *message_new(ferry_client *client, bool is_draft)
         spare ? owner_of(spare, ferry_message, spare) : calloc(1, sizeof *message);
     if (!message)
         return NULL;
-    client->spare_bytes -= spare ? footprint(message) : 0;
+    client->spare_bytes -= message->spare_bytes;
     memset((char *)message + kept_bytes, 0, sizeof *message - kept_bytes);
     message->client = client;
     message->is_draft = is_draft;
@@ -97,11 +97,12 @@ void message_loan_ended(ferry_message *message)
         return;
     while (message->piece_count)
         piece_drop(client, message->pieces[--message->piece_count]);
-    if (client->spare_bytes + footprint(message) > SPARE_BYTES_MOST) {
+    message->spare_bytes = footprint(message);
+    if (client->spare_bytes + message->spare_bytes > SPARE_BYTES_MOST) {
         message_free(message);
         return;
     }
-    client->spare_bytes += footprint(message);
+    client->spare_bytes += message->spare_bytes;
     list_append(spares(client, message->is_draft)->next, &message->spare);
 }
 

@@ -13,6 +13,16 @@ struct message_part {
     bool is_remote; /* its tensors have no `data`, and their addresses are for REQUEST_FETCH */
 };
 
+/* What a draft's layout comes to. */
+struct measures {
+    bool is_complete;
+    uint32_t pools; /* a bit for each in which it has an area */
+    size_t tensor_count, lent_count;
+    uint64_t bytes, metadata_offset, metadata_bytes;
+    uint64_t skeleton_room; /* at the front of the host's area */
+    uint64_t area_bytes[POOLS_MAX];
+};
+
 /* In `addresses`: the tensor has been moved to memory that is this message's alone. */
 #define ADDRESS_PRIVATE UINT64_MAX
 
@@ -33,11 +43,13 @@ struct ferry_message {
     size_t piece_count;
     uint32_t holds; /* the user's, and one for each send that waits for a GPU */
     struct list spare;
+    size_t spare_bytes; /* its footprint, while it is one */
 
     /* A draft. */
     bool is_draft;
     uint32_t skeleton_bytes;
     pool_address skeleton;
+    struct measures measures;
     struct list loans; /* tickets whose receivers have not released it */
 
     /* A received message. */

@@ -63,6 +63,60 @@ static void empty_and_scalar_tensors_and_empty_messages_arrive(void **state)
     route_close(&route);
 }
 
+static void assert_same_numbers(const int64_t *found, const int64_t *wanted, int32_t count)
+{
+    assert_int_equal(!found, !wanted);
+    if (wanted)
+        assert_memory_equal(found, wanted, count * sizeof *wanted);
+}
+
+/* The library keeps a released draft's layout, and must use it only for the very same one. */
+static void a_draft_inherits_nothing_from_the_one_before(void **state)
+{
+    (void)state;
+    ferry_client *client = client_of(broker_start(NULL), "drafter");
+    void *lent;
+    assert_ok(ferry_alloc(client, 64, FERRY_HOST, SOON, &lent));
+    const int64_t whole[] = {9, 9}, larger[] = {9, 10}, here[] = {0, 0}, there[] = {0, 1};
+    const ferry_tensor first = {.name = "first", .dtype = FERRY_INT32, SHAPE(100)};
+    const ferry_tensor seconds[] = {
+        {.name = "x", .dtype = FERRY_INT8, SHAPE(2, 3)},
+        {.name = "xx", .dtype = FERRY_INT8, SHAPE(2, 3)},
+        {.name = "x", .dtype = FERRY_INT16, SHAPE(2, 3)},
+        {.name = "x", .dtype = FERRY_INT8, SHAPE(2, 4)},
+        {.name = "x", .dtype = FERRY_INT8, SHAPE(2)},
+        {.name = "x", .dtype = FERRY_INT8, SHAPE(2, 3), .same_as = 1},
+        {.name = "x", .dtype = FERRY_INT8, SHAPE(2, 3), .data = lent, .flags = FERRY_TENSOR_LEND},
+        {"x", (char *)lent + 8, SHAPE(2, 3), .dtype = FERRY_INT8, .flags = FERRY_TENSOR_LEND},
+        {"x", .dtype = FERRY_INT8, SHAPE(2, 3), .global_shape = whole, .global_offset = here},
+        {"x", .dtype = FERRY_INT8, SHAPE(2, 3), .global_shape = whole, .global_offset = there},
+        {"x", .dtype = FERRY_INT8, SHAPE(2, 3), .global_shape = larger, .global_offset = here},
+    };
+    size_t count = COUNT_OF(seconds);
+    for (size_t turn = 0; turn < 2 * count * count; turn++) { /* each after each */
+        const ferry_tensor *wanted = &seconds[turn % 2 ? turn / 2 % count : turn / 2 / count];
+        ferry_message *draft;
+        assert_ok(draft_of(client, (ferry_tensor[]){first, *wanted}, 2, &draft));
+        const ferry_tensor *tensors = ferry_tensors(draft, NULL), *found = &tensors[1];
+        assert_string_equal(found->name, wanted->name);
+        assert_int_equal(found->dtype, wanted->dtype);
+        assert_int_equal(found->ndim, wanted->ndim);
+        assert_same_numbers(found->shape, wanted->shape, wanted->ndim);
+        assert_same_numbers(found->global_shape, wanted->global_shape, wanted->ndim);
+        assert_same_numbers(found->global_offset, wanted->global_offset, wanted->ndim);
+        char *own = (char *)tensors[0].data + (wanted->same_as ? 0 : 2 * FERRY_ALIGNMENT);
+        assert_ptr_equal(found->data, wanted->data ? wanted->data : own);
+        ferry_release(draft, NULL);
+
+        ferry_tensor wrong = *wanted;
+        wrong.global_shape = wanted->global_shape ? NULL : whole;
+        if (turn % 2)
+            assert_fails(draft_of(client, (ferry_tensor[]){first, wrong}, 2, &draft), EINVAL);
+    }
+    assert_ok(ferry_free(client, lent, NULL));
+    ferry_disconnect(client);
+}
+
 static void every_dtype_is_kept_and_every_tensor_aligned(void **state)
 {
     struct route route = route_open(state, "mailbox/inbox", NULL);
@@ -336,6 +390,7 @@ int main(void)
 {
     const struct CMUnitTest tests[] = {
         PLACED_TESTS(empty_and_scalar_tensors_and_empty_messages_arrive),
+        SYSTEM_TEST(a_draft_inherits_nothing_from_the_one_before),
         PLACED_TESTS(every_dtype_is_kept_and_every_tensor_aligned),
         PLACED_TESTS(a_message_can_have_100000_tensors),
         SYSTEM_TEST(tensors_above_2_and_4_gib_arrive_bit_for_bit),
