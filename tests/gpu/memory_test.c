@@ -19,17 +19,21 @@ static void a_pool_takes_memory_as_needed_and_gives_it_back(void **state)
     ferry_receiver *receiver = receiver_of(client, "mailbox/m", NULL);
     ferry_sender *sender = sender_of(client, "mailbox/m", NULL);
     gpu_start();
+    CUstream busy = stream_new();
     size_t before = available();
     for (uint64_t seed = 1; seed <= 2; seed++) {
         send_on(client, sender, GPU0, 250 * MiB, seed);
         ferry_message *message = receive(receiver);
         assert_true(payload_matches(message, seed));
         assert_true(available() <= before - 192 * MiB);
+        /* The job's kernels never pause for it. */
+        struct gate *gate = gated_copy(busy, NULL, NULL, 0);
         ferry_release(message, NULL);
         /* The sender learns of the release on its next call; after that the client stays idle. */
         assert_ok(ferry_flush(sender, SOON));
         if (seed == 1)
             wait_until(available() + 32 * MiB >= before);
+        gate_open(gate);
     }
 }
 
