@@ -185,8 +185,10 @@ static int broker_end(struct broker *broker, int signal_number)
     pid_t pid = broker->pid;
     assert_true(pid > 0);
     broker->pid = 0;
+    /* In this order: a late SIGCONT would cancel the stop by which LeakSanitizer takes hold. */
+    if (signal_number != SIGKILL)
+        kill(pid, SIGCONT);
     kill(pid, signal_number);
-    kill(pid, SIGCONT);
     return reap(pid, PATIENCE_SECONDS);
 }
 
