@@ -24,10 +24,11 @@
 #include "broker/io/log.h"
 #include "broker/io/loop.h"
 #include "broker/move/copier.h"
+#include "common/list.h"
 
 #define SLOTS 32 /* each way, in a namespace */
-#define WINDOW                                                                                     \
-    16 /* slices under way on a link, each way; one stalled peer leaves slots for others */
+/* Slices under way on a link, each way. One stalled peer leaves slots for the others. */
+#define WINDOW 16
 #define SLICE_BYTES (STAGING_BYTES / 2 / SLOTS)
 #define SLICE_RUNS_MAX 256
 #define REASON_BYTES 200
@@ -121,8 +122,6 @@ struct staging {
     struct order *waiting;
 };
 
-#define CONTAINER(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
-
 static void advance(struct staging *staging);
 
 /* ---- Slots --------------------------------------------------------------------------------- */
@@ -178,7 +177,7 @@ static void order_refuse(struct order *order, const char *reason)
 
 static void order_copied(struct copier_move *move)
 {
-    struct order *order = CONTAINER(move, struct order, download);
+    struct order *order = owner_of(move, struct order, download);
     struct pipeline *pipeline = order->pipeline;
     pipeline->copies--;
     if (move->failure || !pipeline->route) {
@@ -263,7 +262,7 @@ static void slice_end(struct slice *slice, const char *failure)
 
 static void slice_uploaded(struct copier_move *move)
 {
-    struct slice *slice = CONTAINER(move, struct slice, upload);
+    struct slice *slice = owner_of(move, struct slice, upload);
     slice->pipeline->copies--;
     slice_end(slice, move->failure);
     advance(slice->pipeline->staging);
@@ -271,7 +270,7 @@ static void slice_uploaded(struct copier_move *move)
 
 static void slice_was_read(struct pull *read, const char *reason)
 {
-    struct slice *slice = CONTAINER(read, struct slice, read);
+    struct slice *slice = owner_of(read, struct slice, read);
     struct pipeline *pipeline = slice->pipeline;
     if (slice->remote_pool != POOL_HOST) {
         uint32_t done[] = {FRAME_DONE, (uint32_t)(slice - pipeline->slices)};

@@ -27,11 +27,6 @@ struct crossing {
     uint64_t gap;           /* bytes after the last run that may be carried along with it */
 };
 
-static uint64_t smaller(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
-
 static void carry(struct crossing *crossing, CUdeviceptr device, uintptr_t host, uint64_t bytes)
 {
     struct transfer *transfer = crossing->transfer;

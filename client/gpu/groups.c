@@ -174,8 +174,7 @@ CUresult scratch_take(struct device *device, struct group *group, uint64_t limit
     uint64_t allowed = limit / kind_bytes[kind];
 
     pthread_mutex_lock(&device->gpu->lock);
-    *scratch = scratch_reuse(&device->scratch[kind], group,
-                             allowed < SCRATCH_COUNT_MAX ? allowed : SCRATCH_COUNT_MAX);
+    *scratch = scratch_reuse(&device->scratch[kind], group, smaller(allowed, SCRATCH_COUNT_MAX));
     pthread_mutex_unlock(&device->gpu->lock);
 
     CUresult result = *scratch ? CUDA_SUCCESS : scratch_create(kind_bytes[kind], scratch);

@@ -30,11 +30,6 @@ struct pinned_pool {
     atomic_bool is_pinned[];
 };
 
-static uint64_t smaller(uint64_t a, uint64_t b)
-{
-    return a < b ? a : b;
-}
-
 static bool is_gpu_of(const struct pool_description *pool, int ordinal)
 {
     CUdevice handle;

@@ -184,7 +184,7 @@ static void relay_add(struct relay *relay, const struct copy *copy)
             relay_flush(relay);
             continue;
         }
-        uint64_t bytes = total - done < room ? total - done : room;
+        uint64_t bytes = smaller(total - done, room);
         pack.to = relay->sent->address + relay->used - done;
         unpack.from = relay->received->address + relay->used - done;
         table_add(&source->batch->table, &pack, done / pack.to_bytes, bytes / pack.to_bytes);

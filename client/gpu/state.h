@@ -51,6 +51,11 @@ struct gpu {
     struct pinned_pool *_Atomic pinned;
 };
 
+static inline uint64_t smaller(uint64_t a, uint64_t b)
+{
+    return a < b ? a : b;
+}
+
 /* ---- device.c ------------------------------------------------------------------------------ */
 
 /** Load the driver and get the client's state, creating no context. */

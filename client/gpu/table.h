@@ -11,8 +11,7 @@
 #define TILE_UNITS 4096  /* of any other */
 #define JOB_UNITS_MAX (1u << 30)
 
-/* A launch pays for all of a kernel's arguments, used or not, so there is a kernel for each size.
- */
+/* A launch pays for all of a kernel's arguments, used or not, so each size has a kernel. */
 #define TABLE_SMALL_BYTES 1024
 #define TABLE_MEDIUM_BYTES 8192
 #define TABLE_LARGE_BYTES 32000

@@ -142,7 +142,6 @@ void transfer_add(struct transfer *transfer, const struct plan *plan, CUstream s
     for (uint64_t first = 0; first < plan->count; first += JOB_UNITS_MAX) {
         if (!table_has_room(table, plan))
             transfer_launch(transfer, stream);
-        uint64_t rest = plan->count - first;
-        table_add(table, plan, first, rest < JOB_UNITS_MAX ? rest : JOB_UNITS_MAX);
+        table_add(table, plan, first, smaller(plan->count - first, JOB_UNITS_MAX));
     }
 }
