@@ -33,6 +33,8 @@ if(FERRY_SANITIZE)
   list(APPEND c_options -fsanitize=${FERRY_SANITIZE} -fno-sanitize-recover=all
        -fno-omit-frame-pointer)
   add_link_options(-fsanitize=${FERRY_SANITIZE})
+  # The lanes' fences order processes, which ThreadSanitizer does not follow anyway.
+  list(APPEND c_options $<$<C_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")
 
