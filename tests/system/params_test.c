@@ -335,10 +335,10 @@ static void trainers_that_disagree_on_a_key_are_told_which_and_may_go_on(void **
 
 static void outgrow_the_pool(void)
 {
-    ferry_tensor keys[] = {vector_of("fits", 5 << 20, 1), vector_of("more", 4 << 20, 1)};
+    ferry_tensor keys[] = {vector_of("fits", 4 << 20, 1), vector_of("more", 6 << 20, 1)};
     declare(&keys[0], 1, NULL);
     assert_fails(ferry_params_declare(trainer, &keys[1], 1, NULL, SOON, NULL), EPIPE);
-    assert_error_mentions("key 'more' and the gradients of 3 trainers: they need 144 MiB");
+    assert_error_mentions("key 'more' and the gradients of 3 trainers: they need 160 MiB");
 }
 
 static void a_pool_that_early_trainers_could_fill_is_refused_at_once(void **state)
