@@ -327,27 +327,18 @@ static int say_hello(ferry_client *client, const ferry_options *options, int64_t
     return 0;
 }
 
-int ferry_connect(const ferry_options *given, int64_t deadline, ferry_client **result)
+/* One that client_destroy() can take apart, or NULL. */
+static ferry_client *client_new(const ferry_options *options, const char *socket_path)
 {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, watch_for_forks);
-    ferry_options options;
-    int code = options_copy_in(&options, sizeof options, given);
-    if (code)
-        return code;
     ferry_client *client = calloc(1, sizeof *client);
     if (!client)
-        return fail_out_of_memory();
-
-    char usual[4096];
-    wire_default_socket(usual, sizeof usual);
-    const char *named = setting(options.socket, "FERRY_SOCKET", NULL);
-    client->socket_path = strdup(named ? named : usual);
+        return NULL;
+    client->socket_path = strdup(socket_path);
     client->inbox = malloc(sizeof(struct response) + WIRE_TAIL_MAX);
     client->socket = client->kick_fd = client->host_fd = client->cells.fd = -1;
-    client->spin_ns = options.spin_ns;
-    client->flags = options.flags;
-    client->copy_threads = options.copy_threads ? options.copy_threads : 1;
+    client->spin_ns = options->spin_ns;
+    client->flags = options->flags;
+    client->copy_threads = options->copy_threads ? options->copy_threads : 1;
     client->references = 1;
     pthread_mutex_init(&client->lock, NULL);
     pthread_cond_init(&client->progress, NULL);
@@ -358,14 +349,30 @@ int ferry_connect(const ferry_options *given, int64_t deadline, ferry_client **r
     list_init(&client->spare_received);
     list_init(&client->spare_tickets);
     list_init(&client->calls);
+    if (client->socket_path && client->inbox)
+        return client;
+    client_destroy(client);
+    return NULL;
+}
 
-    code =
-        client->socket_path && client->inbox ? dial(client, named, deadline) : fail_out_of_memory();
-    if (!code)
-        code = say_hello(client, &options, deadline);
+int ferry_connect(const ferry_options *options, int64_t deadline, ferry_client **client)
+{
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_for_forks);
+    ferry_options chosen;
+    int code = options_copy_in(&chosen, sizeof chosen, options);
     if (code)
-        client_destroy(client);
+        return code;
+
+    char usual[4096];
+    wire_default_socket(usual, sizeof usual);
+    const char *named = setting(chosen.socket, "FERRY_SOCKET", NULL);
+    ferry_client *made = client_new(&chosen, named ? named : usual);
+    if (!made)
+        return fail_out_of_memory();
+    if ((code = dial(made, named, deadline)) || (code = say_hello(made, &chosen, deadline)))
+        client_destroy(made);
     else
-        *result = client;
+        *client = made;
     return code;
 }

@@ -291,28 +291,28 @@ static int build(ferry_message *draft, const ferry_layout *layout, int64_t deadl
     return 0;
 }
 
-int ferry_draft(ferry_client *client, const ferry_layout *given, int64_t deadline,
-                ferry_message **result)
+int ferry_draft(ferry_client *client, const ferry_layout *layout, int64_t deadline,
+                ferry_message **draft)
 {
-    ferry_layout layout;
+    ferry_layout wanted;
     int code = client_check(client);
-    if (code || (code = options_copy_in(&layout, sizeof layout, given)))
+    if (code || (code = options_copy_in(&wanted, sizeof wanted, layout)))
         return code;
-    if (layout.count > FERRY_TENSORS_MAX)
+    if (wanted.count > FERRY_TENSORS_MAX)
         return fail(-EMSGSIZE, "%zu tensors are past the limit of %d in one draft: split them",
-                    layout.count, FERRY_TENSORS_MAX);
-    if ((layout.count && !layout.tensors) || (layout.metadata_bytes && !layout.metadata))
+                    wanted.count, FERRY_TENSORS_MAX);
+    if ((wanted.count && !wanted.tensors) || (wanted.metadata_bytes && !wanted.metadata))
         return fail(-EINVAL, "the layout counts tensors or metadata, but points at none");
 
     client_lock(client);
-    ferry_message *draft = message_new(client, true);
+    ferry_message *message = message_new(client, true);
     client_unlock(client);
-    if (!draft)
+    if (!message)
         return fail_out_of_memory();
-    if ((code = build(draft, &layout, deadline)))
-        ferry_release(draft, NULL);
+    if ((code = build(message, &wanted, deadline)))
+        ferry_release(message, NULL);
     else
-        *result = draft;
+        *draft = message;
     return code;
 }
 

@@ -285,21 +285,21 @@ static int wait_for_room(struct port *port, const struct want *want, int64_t dea
     }
 }
 
-int ferry_post(ferry_sender *sender, ferry_message *draft, const ferry_send_options *given,
-               void *stream, int64_t deadline, ferry_ticket **result)
+int ferry_post(ferry_sender *sender, ferry_message *draft, const ferry_send_options *options,
+               void *stream, int64_t deadline, ferry_ticket **ticket)
 {
     struct port *port = &sender->port;
     ferry_client *client = port->client;
-    ferry_send_options options;
-    int code = options_copy_in(&options, sizeof options, given);
-    if (code || (code = check_draft(port, draft)) || (code = check_options(port, &options, result)))
+    ferry_send_options chosen;
+    int code = options_copy_in(&chosen, sizeof chosen, options);
+    if (code || (code = check_draft(port, draft)) || (code = check_options(port, &chosen, ticket)))
         return code;
 
-    bool is_gift = options.flags & FERRY_SEND_GIFT, is_ready = !message_needs_gpu(draft, stream);
-    struct slot_body body = {.number = options.version,
-                             .part = (uint16_t)options.part,
-                             .parts = (uint16_t)(options.parts ? options.parts : 1),
-                             .flags = options.flags & FERRY_SEND_NUMBERED ? SLOT_NUMBERED : 0};
+    bool is_gift = chosen.flags & FERRY_SEND_GIFT, is_ready = !message_needs_gpu(draft, stream);
+    struct slot_body body = {.number = chosen.version,
+                             .part = (uint16_t)chosen.part,
+                             .parts = (uint16_t)(chosen.parts ? chosen.parts : 1),
+                             .flags = chosen.flags & FERRY_SEND_NUMBERED ? SLOT_NUMBERED : 0};
     struct want want = {draft->bytes, body.number, body.part, body.parts, body.flags, false};
     int payment = wait_for_room(port, &want, deadline);
     if (payment < 0)
@@ -308,12 +308,12 @@ int ferry_post(ferry_sender *sender, ferry_message *draft, const ferry_send_opti
     struct endpoint *endpoint = way_out(port);
     bool is_only_reader = is_gift && !draft->lends && list_is_empty(&draft->loans);
     body.flags |= (uint16_t)(payment | (is_only_reader ? SLOT_GIFT : 0) |
-                             (options.flags & FERRY_SEND_REQUEST ? SLOT_REQUEST : 0));
-    ferry_ticket *ticket = loan_publish(endpoint, draft, body, is_ready);
-    uint64_t token = ticket->token;
+                             (chosen.flags & FERRY_SEND_REQUEST ? SLOT_REQUEST : 0));
+    ferry_ticket *loan = loan_publish(endpoint, draft, body, is_ready);
+    uint64_t token = loan->token;
     withdraw_want(port); /* if a credit came first */
-    if (result) {
-        ticket->is_held = true;
+    if (ticket) {
+        loan->is_held = true;
         client->references++;
     }
     loans_reap_if_due(endpoint);
@@ -323,7 +323,7 @@ int ferry_post(ferry_sender *sender, ferry_message *draft, const ferry_send_opti
 
     if (!is_ready) {
         if ((code = loan_defer(endpoint, draft, token, stream))) {
-            ferry_ticket_release(result ? ticket : NULL);
+            ferry_ticket_release(ticket ? loan : NULL);
             return code;
         }
         if (is_gift) {
@@ -332,8 +332,8 @@ int ferry_post(ferry_sender *sender, ferry_message *draft, const ferry_send_opti
             client_unlock(client);
         }
     }
-    if (result)
-        *result = ticket;
+    if (ticket)
+        *ticket = loan;
     return 0;
 }
 

@@ -47,4 +47,4 @@ struct ferry_rally {
 
 #define ALWAYS_SPIN INT64_C(1000000000)
 
-struct bench_side ferry_rally_start(struct ferry_rally *rally);
+struct bench_side ferry_rally_start(struct ferry_rally *ours);
