@@ -60,6 +60,7 @@ void core_destroy(struct core *core)
         free(space->spare_cells);
         free(space);
     }
+    stock_destroy(&core->stock);
     free(core);
 }
 

@@ -14,6 +14,7 @@
 
 #include "broker/core/agenda.h"
 #include "broker/core/core.h"
+#include "broker/core/stock.h"
 #include "broker/core/table.h"
 #include "common/text.h"
 
@@ -57,6 +58,7 @@ struct core {
     struct core_io io;
     struct peer_identity self;
     struct agenda agenda;
+    struct stock stock;
     uint64_t last_id;
     struct list spaces;
 

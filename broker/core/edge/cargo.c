@@ -7,7 +7,7 @@
 
 struct cargo *cargo_new(struct cargo_key key)
 {
-    struct cargo *cargo = must_allocate(sizeof *cargo);
+    struct cargo *cargo = stock_take(&key.space->core->stock, sizeof *cargo);
     cargo->key = key;
     cargo->references = 1;
     cargo->blocks = cargo->few_blocks;
@@ -138,7 +138,7 @@ void cargo_drop(struct cargo *cargo)
         outbound_release(cargo);
     if (cargo->blocks != cargo->few_blocks)
         free(cargo->blocks);
-    free(cargo);
+    stock_give(&cargo->key.space->core->stock, cargo, sizeof *cargo);
 }
 
 struct annex *cargo_pack(struct cargo *cargo)

@@ -45,6 +45,11 @@ static void settle(struct port *port, struct delivery *delivery, enum outcome ou
     port_touch(port);
 }
 
+static size_t delivery_bytes(const struct op_message *message)
+{
+    return sizeof(struct delivery) + message->parts * sizeof(struct delivery_part);
+}
+
 static void delivery_free(struct delivery *delivery)
 {
     if (!delivery)
@@ -54,7 +59,8 @@ static void delivery_free(struct delivery *delivery)
         list_remove(&delivery->parts[i].watcher.node);
         cargo_drop(delivery->parts[i].cargo);
     }
-    free(delivery);
+    stock_give(&delivery->parts[0].port->space->core->stock, delivery,
+               delivery_bytes(&delivery->message));
 }
 
 static void drop_cache(struct port *port)
@@ -98,7 +104,7 @@ void inbound_deliver(struct port *port, const struct op_message *message, struct
     struct delivery *delivery = port->assembling;
     if (!delivery && message->part == 0 && message->parts >= 1 &&
         message->parts <= FERRY_PARTS_MAX) {
-        delivery = must_allocate(sizeof *delivery + message->parts * sizeof *delivery->parts);
+        delivery = stock_take(&port->space->core->stock, delivery_bytes(message));
         delivery->message = *message;
         delivery->party = port->party.id;
         port->assembling = delivery;

@@ -3,10 +3,15 @@
 #include "broker/core/edge/cargo.h"
 #include "broker/core/home/channel.h"
 
+static size_t entry_bytes(uint32_t parts)
+{
+    return sizeof(struct entry) + parts * sizeof(struct part);
+}
+
 struct entry *entry_new(struct channel *channel, const struct op_message *message, uint32_t parts)
 {
     struct core *core = channel->space->core;
-    struct entry *entry = must_allocate(sizeof *entry + parts * sizeof(struct part));
+    struct entry *entry = stock_take(&core->stock, entry_bytes(parts));
     entry->channel = channel;
     entry->serial = ++core->last_id;
     entry->number = message->number;
@@ -77,10 +82,11 @@ void entry_drop(struct entry *entry, enum outcome outcome)
     }
     for (uint32_t i = 0; i < entry->part_count; i++)
         part_clear(&entry->parts[i], entry->outcome);
+    struct core *core = entry->channel->space->core;
     entry->channel->references--;
-    entry->channel->space->core->entry_count--;
+    core->entry_count--;
     channel_touch(entry->channel);
-    free(entry);
+    stock_give(&core->stock, entry, entry_bytes(entry->part_count));
 }
 
 void entry_refuse(struct member *producer, const struct op_message *message, enum outcome outcome)
@@ -92,7 +98,7 @@ void entry_refuse(struct member *producer, const struct op_message *message, enu
 struct handout *handout_new(struct member *member, struct entry *entry, enum handout_kind kind)
 {
     struct core *core = member->channel->space->core;
-    struct handout *handout = must_allocate(sizeof *handout);
+    struct handout *handout = stock_take(&core->stock, sizeof *handout);
     handout->id = ++core->last_id;
     handout->kind = kind;
     handout->member = member;
@@ -154,14 +160,19 @@ void handout_settle(struct handout *handout, enum outcome outcome)
     struct member *member = handout->member;
     struct entry *entry = handout->entry;
     enum handout_kind kind = handout->kind;
-    HASH_DEL(member->channel->space->core->handouts, handout);
+    struct core *core = member->channel->space->core;
+    HASH_DEL(core->handouts, handout);
     list_remove(&handout->node);
     member->handout_count--;
-    free(handout);
+    stock_give(&core->stock, handout, sizeof *handout);
 
-    if (kind == HANDOUT_DELIVERY && member->channel->kind == KIND_TOPIC)
-        topic_settled(member, entry, outcome);
-    else if (kind == HANDOUT_DELIVERY)
+    if (kind == HANDOUT_DELIVERY && member->channel->kind != KIND_TOPIC) {
+        /* The queue's reference is left as the last, so the producer is told once, not twice. */
+        entry->references--;
         queue_settled(entry, outcome);
+        return;
+    }
+    if (kind == HANDOUT_DELIVERY)
+        topic_settled(member, entry, outcome);
     entry_drop(entry, kind == HANDOUT_REPLY ? outcome : OUTCOME_NONE);
 }
