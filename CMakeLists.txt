@@ -36,6 +36,9 @@ if(FERRY_SANITIZE)
   # The lanes' fences order processes, which ThreadSanitizer does not follow anyway.
   list(APPEND c_options $<$<C_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()
+if(FERRY_SANITIZE MATCHES thread AND CMAKE_C_COMPILER_ID STREQUAL GNU)
+  list(APPEND c_options -Wno-tsan) # it ignores fences, which here order processes, not threads
+endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${c_options}>")
 
 find_package(Threads REQUIRED)
