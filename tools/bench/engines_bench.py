@@ -10,6 +10,7 @@ from __future__ import annotations
 import importlib.util
 import multiprocessing
 import os
+import signal
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -89,6 +90,7 @@ def serve(
         return other.recv()
 
     transfer = engine([memory.ctypes.data + 4 * start for start in STARTS], meet, direction)
+    orders.send(os.getpid())
     while True:
         order, stamp = orders.recv()
         began = time.perf_counter()
@@ -129,13 +131,19 @@ def theirs(engine: Engine, direction: str, env: Mapping[str, str]) -> Iterator[h
     with processes() as start:
         source, sink = (start(serve, engine, direction, env, end) for end in multiprocessing.Pipe())
         stamps = iter(range(2, 1 << 20))
+        pids = [source.recv(), sink.recv()]
 
         def measure() -> float:
+            for pid in pids:
+                os.kill(pid, signal.SIGCONT)
             stamp, seconds = next(stamps), []
             active = sink if direction == "read" else source
             for side, order in (source, "stamp"), (active, "transfer"), (sink, "check"):
                 side.send((order, stamp))
                 seconds.append(float(side.recv()))
+            # An engine's threads may spin while it is idle, on the cores that its rival needs.
+            for pid in pids:
+                os.kill(pid, signal.SIGSTOP)
             return sum(SIZES) / seconds[1] / 1e9
 
         yield measure
