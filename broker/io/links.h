@@ -33,7 +33,7 @@ struct links_config {
     const char *library;    /* default libfabric.so.1 */
     const char *threads;    /* whether rails have their own: auto (default), yes or no */
     int64_t peer_timeout;   /* nanoseconds; default 5 s */
-    uint32_t rails;         /* default: one for each NIC, or on TCP 1 to 4 by the number of cores */
+    uint32_t rails;         /* default: one for each NIC, or on TCP up to 4 by the cores */
 
     const struct peer_config *peers;
     size_t peer_count;

@@ -10,12 +10,19 @@
 #include "broker/io/log.h"
 
 #define CORES_PER_RAIL 4 /* a thread for each, at both ends of a link, leaves most to the job */
+#define TCP_RAILS_MIN 2 /* one connection is bound by the core that sends, even on a small host */
 #define TCP_RAILS_MAX 4
 
 static unsigned count_cores(void)
 {
     cpu_set_t cores;
     return sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
+
+static unsigned count_rail_threads(const struct provider *provider)
+{
+    unsigned cores = count_cores(), spare = cores / CORES_PER_RAIL;
+    return provider->is_tcp && cores >= TCP_RAILS_MIN ? MAX(spare, TCP_RAILS_MIN) : spare;
 }
 
 /* A device may be listed and still not open: its port is down, or the memlock limit is too low. */
@@ -122,7 +129,7 @@ int fabric_open(struct fabric *fabric, struct loop *loop, const struct fabric_op
     if (!provider->follows_route)
         fabric->topology = topology_load(provider);
 
-    unsigned spare = count_cores() / CORES_PER_RAIL;
+    unsigned spare = count_rail_threads(provider);
     fabric->has_threads = options->threads < 0 ? spare > 0 : options->threads;
     fabric->rail_count = options->rails;
     if (!options->rails)

@@ -240,6 +240,7 @@ static void pulls_of_any_shape_land_exactly(void **state)
     for (uint64_t i = 0; i < RUNS; i++)
         assert_int_equal(landed[i * 512] | landed[1 + i * 512 + scattered[i].bytes], 0);
     assert_int_equal(peer_figure(&reader, "bytes_in"), bytes + bulk.bytes);
+    transmit(&reader, 0, 1); /* so that the count need not wait for a heartbeat */
     run_until(peer_figure(&source, "bytes_out") == (json_int_t)(bytes + bulk.bytes));
 }
 

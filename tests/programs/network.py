@@ -71,7 +71,7 @@ class Namespace:
         return next(int(line.split()[9]) for line in lines if line.split()[0] == f"rail{rail}:")
 
 
-def make_hosts(brokers, spawn, count, fabric="", rails=1, ini=SMALL_POOL):
+def make_hosts(brokers, spawn, count, fabric="", rails=1, ini=SMALL_POOL, listen="0.0.0.0"):
     """Namespaces, each with a `.broker` hI that knows the others by name."""
     switch, hosts = Namespace(spawn), [Namespace(spawn) for _ in range(count)]
     for rail in range(rails):
@@ -89,7 +89,7 @@ def make_hosts(brokers, spawn, count, fabric="", rails=1, ini=SMALL_POOL):
             )
     for i, host in enumerate(hosts):
         peers = "".join(f"[peer.h{j}]\naddress = 10.77.0.{j + 1}\n" for j in range(count) if j != i)
-        link = f"listen = 0.0.0.0:{PORT}\nprovider = tcp\nkey_file = {brokers.key_file}\n{fabric}"
+        link = f"listen = {listen}:{PORT}\nprovider = tcp\nkey_file = {brokers.key_file}\n{fabric}"
         host.broker = brokers.start(
             f"{ini}\n[fabric]\n{link}\n{peers}", f"h{i}", prefix=host.prefix
         )

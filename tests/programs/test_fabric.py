@@ -12,9 +12,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-import tensorferry
 from brokers import SMALL_POOL, free_ports, wait_until
 from network import MIB, holds, pattern, peer, used_bytes
+
+import tensorferry
 
 SOON = 60
 QUIRKS = ["no-wait", "reorder", "small", "short", "descriptors"]
@@ -207,7 +208,7 @@ def test_brokers_may_dial_each_other_at_the_same_moment(start, spawn):
     for broker in pair:
         broker.process.send_signal(signal.SIGSTOP)
     pings = [
-        spawn(["ferry", "stats", "--json", "--timeout", SOON, other.address], env=broker.env)
+        spawn(["ferry", "stats", "--timeout", SOON, other.address], env=broker.env)
         for broker, other in (pair, pair[::-1])
     ]
     for broker in pair:
@@ -324,23 +325,29 @@ def test_the_same_sender_and_receiver_work_once_their_home_returns(start, fate):
 def test_an_idle_link_costs_little_memory_and_no_time(start):
     near, far = start("near"), start("far")
     carry(near, far)
-    assert max(resident_bytes(near), resident_bytes(far)) < 40 * MIB
+    resident = max(resident_bytes(near), resident_bytes(far))
+    print(f"an idle broker with one link holds {resident / MIB:.1f} MiB")
+    assert resident < 40 * MIB
     before = cpu_seconds(near) + cpu_seconds(far)
     with pytest.raises(TimeoutError):
         near.client.receiver("mailbox/idle").recv(1.5)
     assert cpu_seconds(near) + cpu_seconds(far) - before < 0.02
 
 
-@pytest.mark.parametrize("rails", [1, 4])
+@pytest.mark.parametrize("rails", [2, 4])
 def test_64_links_fit_in_256_mib(start, tmp_path, rails):
     """One broker under 64 names, which the hub cannot know to be the same before it has dialled."""
     hub, far = start("hub", rendezvous=tmp_path, rails=rails), start("far", rails=rails)
-    before = resident_bytes(hub)
+    descriptors = Path(f"/proc/{hub.process.pid}/fd")
+    before, open_before = resident_bytes(hub), len(list(descriptors.iterdir()))
     senders = []
     for i in range(64):
         (tmp_path / f"name{i}").write_text(far.address)
         senders.append(hub.client.sender(f"queue/q@name{i}", timeout=SOON))
     assert peer(hub.client, "far")["links"] == 64
     wait_until(lambda: peer(hub.client, "far")["rails_up"] == rails, "every rail")
-    print(f"{(resident_bytes(hub) - before) / 64 / MIB:.2f} MiB a link, with {rails} rails")
+    added, opened = resident_bytes(hub) - before, len(list(descriptors.iterdir())) - open_before
+    print(
+        f"a link of {rails} rails takes {added / 64 / MIB:.2f} MiB and {opened // 64} descriptors"
+    )
     assert resident_bytes(hub) < 256 * MIB

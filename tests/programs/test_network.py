@@ -5,9 +5,10 @@ import errno
 import time
 
 import pytest
-import tensorferry
 from brokers import wait_until
 from network import MIB, PORT, holds, make_hosts, pattern, peer, used_bytes
+
+import tensorferry
 
 SOON = 60
 QUICK = "peer_timeout = 1500ms\n"
@@ -88,6 +89,17 @@ def test_a_firewall_needs_only_the_fixed_ports_in_one_direction(hosts):
     assert holds(receiver.recv(SOON), 8 * MIB)
     assert peer(near.client, "h1")["nics"] == ["rail0"]
     assert peer(near.client, "h1")["is_configured"]
+
+
+def test_one_port_serves_ipv4_and_ipv6(hosts):
+    far, old, new = hosts(3, listen="[::]")
+    for number, host in enumerate([far, old, new], 1):
+        host.run(f"ip addr add fd77::{number}/64 dev rail0 nodad")
+    receiver = far.client.receiver("mailbox/box")
+    for host, address in (old, "10.77.0.1"), (new, "[fd77::1]"):
+        sender = host.client.sender(f"mailbox/box@{address}:{PORT}", timeout=SOON)
+        sender.send({"data": pattern(MIB)}, SOON)
+        assert holds(receiver.recv(SOON), MIB)
 
 
 def test_closed_data_ports_are_named_as_the_cause(hosts):
