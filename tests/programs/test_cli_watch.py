@@ -189,9 +189,9 @@ def findings_of(broker):
 @pytest.mark.parametrize("huge_pages", ["auto", "no"])
 def test_doctor_judges_a_pool_by_what_it_has(brokers, tmp_path, huge_pages):
     (broker,) = brokers.cluster(1, f"[pool.host]\nsize = 16MiB\nhuge_pages = {huge_pages}")
-    source = write(tmp_path / "in", {"w": noise(MIB // 4)})
+    source = write(tmp_path / "in", {"w": noise(13, MIB // 4)})
     assert findings_of(broker)["pool"]["status"] == "ok"
-    ok(broker.ferry("send", "queue/q", *[source] * 13, "-t", 60))
+    ok(broker.ferry("send", "queue/q", source, "-t", 60))
     findings, (pool,) = findings_of(broker), broker.stats()["pools"]
     assert findings["pool"]["status"] == "warning" and pool["used_bytes"] < 14 * MIB
     assert (findings["huge pages"]["status"] == "ok") == (pool["huge_bytes"] >= 8 * MIB)
