@@ -57,7 +57,7 @@ def number(value: float) -> str:
 def amount(result: Result, key: str) -> str:
     value, unit = result[key], result["unit"]
     if unit == "us":
-        value, unit = (value / 1000, "ms") if result["ours"] >= 1000 else (value, "µs")
+        value, unit = (value / 1000, "ms") if value >= 1000 else (value, "µs")
     return f"{number(value)}\N{NO-BREAK SPACE}{unit}"
 
 
@@ -194,6 +194,11 @@ def chart(cases: dict[str, Case], results: Results) -> str:
     )
 
 
+def page(cases: dict[str, Case], results: Results) -> list[str]:
+    groups = by_group(cases).items()
+    return [line for group, members in groups for line in section(group, members, results)]
+
+
 def main() -> None:
     cases = load_cases()
     results = read_results(RESULTS.read_text().splitlines(), cases)
@@ -201,8 +206,7 @@ def main() -> None:
         results |= read_results(lines, cases)
     ordered = [result for name in cases for result in results.get(name, [])]
     RESULTS.write_text("".join(json.dumps(result) + "\n" for result in ordered))
-    groups = by_group(cases).items()
-    fill(PAGE, [line for group, members in groups for line in section(group, members, results)])
+    fill(PAGE, page(cases, results))
     fill(README, headlines(cases, results))
     CHART.write_text(chart(cases, results))
 

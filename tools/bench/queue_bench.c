@@ -179,7 +179,7 @@ static void queue_scale(void)
         snprintf(name, sizeof name, "queue/idle-%u", i);
         bench_receiver(idler, name, &(ferry_channel_options){.prefetch = 1});
     }
-    bench_compare("queue-scale", "messages/s", 61, ours, baseline, NULL);
+    bench_compare("queue-scale", "messages/s", 151, ours, baseline, NULL);
 }
 
 BENCH_MAIN({"queue-rate", queue_rate}, {"queue-scale", queue_scale})
