@@ -11,7 +11,7 @@ set(FERRY_SANITIZE "" CACHE STRING "Sanitizers, as for -fsanitize=")
 include(GNUInstallDirs)
 find_package(CUDAToolkit 12.5 QUIET)
 option(FERRY_CUDA "Build with GPU support" ${CUDAToolkit_FOUND})
-set(FERRY_CUDA_ARCH all-major CACHE STRING "GPUs to compile for, as for nvcc -arch=")
+set(FERRY_CUDA_ARCH "" CACHE STRING "One GPU to compile for, as for nvcc -arch=; default: all")
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
