@@ -208,6 +208,13 @@ struct ring_writer {
 /** Make sure that ring_publish() has a slot. -ENOSPC while all are in flight, or -ENOMEM. */
 int ring_reserve(struct ring_writer *writer);
 
+/** Say that a message is some tens of nanoseconds away. Taking the slot's line from a polling
+ * reader lasts that long, and only a store begins it. */
+static inline void ring_approach(struct ring_writer *writer)
+{
+    atomic_store_explicit(&writer->ring->slots[writer->next].stamp, 0, memory_order_relaxed);
+}
+
 /** Publish `body` with the STAMP_ bits `stamp`, and return its token. Wake the reader next. */
 uint64_t ring_publish(struct ring_writer *writer, struct slot_body body, unsigned stamp,
                       void *record);

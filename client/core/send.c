@@ -290,6 +290,8 @@ int ferry_post(ferry_sender *sender, ferry_message *draft, const ferry_send_opti
 {
     struct port *port = &sender->port;
     ferry_client *client = port->client;
+    if (port->active_count && !client->is_forked)
+        ring_approach(&port->active[0]->writer);
     ferry_send_options chosen;
     int code = options_copy_in(&chosen, sizeof chosen, options);
     if (code || (code = check_draft(port, draft)) || (code = check_options(port, &chosen, ticket)))
