@@ -155,8 +155,7 @@ static bool offer_to_fabric(struct tenant *tenant, struct links *links, unsigned
         offer.index = index;
         if (links_add_pool(links, &offer, reason, sizeof reason) == 0)
             return true;
-        for (uint32_t segment = 0; segment < count_segments(cuda_pool_description(gpu)); segment++)
-            cuda_pool_decommit(gpu, segment);
+        cuda_pool_withdraw(gpu);
     }
     log_fallback("gpu_staging", "pool %s reaches other hosts through pinned host memory: %s",
                  tenant->sections[index]->name, reason);

@@ -42,6 +42,10 @@ int cuda_pool_export(struct cuda_pool *pool, uint32_t segment)
     abort();
 }
 
+void cuda_pool_withdraw(struct cuda_pool *pool)
+{
+}
+
 int cuda_pool_offer(struct cuda_pool *pool, struct links_pool *offer, char *reason, size_t capacity)
 {
     abort();

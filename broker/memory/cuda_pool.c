@@ -144,8 +144,13 @@ struct cuda_pool *cuda_pool_open(const char *device, uint64_t bytes, char *reaso
     return pool;
 }
 
-static void decommit_all(struct cuda_pool *pool)
+void cuda_pool_withdraw(struct cuda_pool *pool)
 {
+    /* An open dmabuf would keep all the memory. */
+    if (pool->dmabuf >= 0)
+        close(pool->dmabuf);
+    pool->dmabuf = -1;
+    pool->properties.allocFlags.gpuDirectRDMACapable = 0;
     for (uint32_t segment = 0; segment < pool->segment_count; segment++)
         cuda_pool_decommit(pool, segment);
 }
@@ -154,9 +159,7 @@ void cuda_pool_destroy(struct cuda_pool *pool)
 {
     if (!pool)
         return;
-    if (pool->dmabuf >= 0)
-        close(pool->dmabuf);
-    decommit_all(pool);
+    cuda_pool_withdraw(pool);
     if (pool->base)
         cuda.cuMemAddressFree(pool->base, pool->span);
     if (pool->context)
@@ -251,13 +254,12 @@ int cuda_pool_offer(struct cuda_pool *pool, struct links_pool *offer, char *reas
         snprintf(reason, capacity, "the GPU does not support GPUDirect RDMA");
         return -EOPNOTSUPP;
     }
-    decommit_all(pool);
+    cuda_pool_withdraw(pool);
     pool->properties.allocFlags.gpuDirectRDMACapable = 1;
     for (uint32_t segment = 0; segment < pool->segment_count; segment++) {
         int status = cuda_pool_commit(pool, segment, reason, capacity);
         if (status) {
-            decommit_all(pool);
-            pool->properties.allocFlags.gpuDirectRDMACapable = 0;
+            cuda_pool_withdraw(pool);
             return status;
         }
     }

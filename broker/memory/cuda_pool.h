@@ -39,6 +39,9 @@ int cuda_pool_export(struct cuda_pool *pool, uint32_t segment);
 int cuda_pool_offer(struct cuda_pool *pool, struct links_pool *offer, char *reason,
                     size_t capacity);
 
+/** Undo an offer, and give every segment back. */
+void cuda_pool_withdraw(struct cuda_pool *pool);
+
 /** The CUcontext in which the pool is mapped. */
 void *cuda_pool_context(const struct cuda_pool *pool);
 

@@ -1,7 +1,8 @@
 /* broker/move/copier.h: moves between one GPU pool and pinned host memory, on the copy engines.
  *
- * Each direction has a stream and a thread of its own, so the two overlap and a slow GPU never
- * holds up the conductor. The functions and callbacks belong to the conductor's thread. */
+ * Each direction has a stream and a thread of its own, so the two overlap. The conductor waits for
+ * them only to commit or give back a segment, and then for one move. The functions and callbacks
+ * belong to the conductor's thread. */
 #pragma once
 #include <stdbool.h>
 #include <stddef.h>

@@ -50,12 +50,12 @@ static int create(struct endpoint *endpoint, const union ip_address *address)
 }
 
 /* Otherwise EFA sets a CUDA attribute on the first read into a GPU pool, and fails the read because
- * virtual memory cannot have it. A provider that lacks the option has no such habit. */
-static void forbid_cuda_calls(struct endpoint *endpoint)
+ * virtual memory cannot have it. It refuses if the NIC cannot reach the GPU by itself. */
+static int forbid_cuda_calls(struct endpoint *endpoint)
 {
     const int cuda_api_permitted = FI_OPT_XPU_TRIGGER + 1; /* named since libfabric 1.18 */
-    fi_setopt(&endpoint->ep->fid, FI_OPT_ENDPOINT, cuda_api_permitted, &(bool){false},
-              sizeof(bool));
+    return fi_setopt(&endpoint->ep->fid, FI_OPT_ENDPOINT, cuda_api_permitted, &(bool){false},
+                     sizeof(bool));
 }
 
 int endpoint_open(struct endpoint *endpoint, const struct endpoint_options *options,
@@ -81,8 +81,8 @@ int endpoint_open(struct endpoint *endpoint, const struct endpoint_options *opti
     if ((rc = fi_ep_bind(endpoint->ep, &endpoint->cq->fid, FI_TRANSMIT | FI_RECV)) < 0 ||
         (rc = fi_ep_bind(endpoint->ep, &endpoint->av->fid, 0)) < 0)
         return explain_call(reason, rc, "fi_ep_bind");
-    if (options->provider->reaches_gpus)
-        forbid_cuda_calls(endpoint);
+    endpoint->needs_cuda_calls =
+        options->provider->reaches_gpus && forbid_cuda_calls(endpoint) == -FI_EOPNOTSUPP;
     if ((rc = fi_enable(endpoint->ep)) < 0)
         return explain_call(reason, rc, "fi_enable");
     return domain_register_buffer(endpoint->domain, &endpoint->greeting.sent, 2 * sizeof(uint64_t),

@@ -61,6 +61,7 @@ struct endpoint {
         struct fid_mr *mr;
         bool speaks_first, is_listening, has_heard, has_spoken;
     } greeting;
+    bool needs_cuda_calls; /* to reach a GPU pool, which is better staged then */
 
     /* The worker's. */
     struct worker *worker;

@@ -10,7 +10,7 @@
 #include "broker/io/log.h"
 
 #define CORES_PER_RAIL 4 /* a thread for each, at both ends of a link, leaves most to the job */
-#define TCP_RAILS_MIN 2 /* one connection is bound by the core that sends, even on a small host */
+#define TCP_RAILS_MIN 2  /* one connection is bound by the core that sends, even on a small host */
 #define TCP_RAILS_MAX 4
 
 static unsigned count_cores(void)
@@ -35,6 +35,7 @@ static int try_nic(struct fabric *fabric, const struct nic *nic, struct reason *
         options.address = fabric->provider.follows_route ? &any : &nic->address;
     int rc = endpoint_open(&endpoint, &options, reason);
     fabric->is_polled |= rc == 0 && endpoint.fd < 0;
+    fabric->provider.reaches_gpus &= !endpoint.needs_cuda_calls;
     endpoint_close(&endpoint);
     return rc < 0 ? explain(reason, rc, "NIC %s does not open (%s)", nic->name, reason->text) : 0;
 }

@@ -77,16 +77,21 @@ int copy_all(ferry_client *client, const struct copy *copies, size_t count, void
 {
     uint64_t host_bytes = 0, gpu_bytes = 0;
     size_t gpu_count = 0;
+    bool must_wait = false;
     for (size_t i = 0; i < count; i++) {
         if (copy_is_on_host(&copies[i])) {
+            must_wait = must_wait || (*work && (gpu_work_may_write(*work, copies[i].from.data) ||
+                                                gpu_work_may_write(*work, copies[i].to.data)));
             host_bytes += copy_bytes(&copies[i]);
         } else {
             gpu_bytes += copy_bytes(&copies[i]);
             gpu_count++;
         }
     }
+    int status = must_wait ? gpu_work_wait(*work, FERRY_FOREVER) : 0;
     /* The GPU goes first, and works while the host does. */
-    int status = gpu_count ? start_on_gpu(client, copies, count, gpu_count, stream, work) : 0;
+    if (status == 0 && gpu_count)
+        status = start_on_gpu(client, copies, count, gpu_count, stream, work);
     if (status == 0)
         status = copy_on_host(client, copies, count, host_bytes);
     if (status == 0)

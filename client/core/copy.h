@@ -28,6 +28,12 @@ struct copy {
     int32_t ndim;
 };
 
+/** A device in a set of GPUs, in which the host is nothing. */
+static inline uint64_t gpu_bit(ferry_device device)
+{
+    return device == FERRY_HOST ? 0 : UINT64_C(1) << (device - FERRY_CUDA(0));
+}
+
 bool copy_can_convert(ferry_dtype from, ferry_dtype to);
 
 /** Make all the copies, and count their bytes. Those within host memory are done on return. The

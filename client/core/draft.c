@@ -234,8 +234,7 @@ static void place_tensors(ferry_message *draft, struct area *areas)
             *address = area->piece->address + area->used;
             area->used += align_up(tensor->bytes, FERRY_ALIGNMENT);
         }
-        if (tensor->device != FERRY_HOST)
-            draft->gpu = tensor->device;
+        draft->gpus |= gpu_bit(tensor->device);
         struct skeleton_record *record = (struct skeleton_record *)at;
         record->address = *address;
         at += skeleton_record_bytes(tensor, record->name_bytes);

@@ -423,8 +423,10 @@ int ferry_free(ferry_client *client, void *memory, void *stream)
                     memory);
     }
     *freeing = (struct freeing){client, piece};
-    if ((!stream && piece->device == FERRY_HOST) ||
-        gpu_after(client, NULL, piece->device, stream, NULL, finish_free, freeing) < 0)
+    uint64_t gpus = gpu_bit(piece->device);
+    if (!stream && !gpus)
         finish_free(freeing, 0);
+    else if (gpu_after(client, NULL, gpus, stream, NULL, finish_free, freeing))
+        gpu_outlast(client, NULL, gpus, stream, finish_free, freeing);
     return 0;
 }

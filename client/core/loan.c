@@ -268,7 +268,7 @@ int loan_defer(struct endpoint *endpoint, ferry_message *draft, uint64_t token, 
     struct deferral deferral = {endpoint, draft, token}, *copy = malloc(sizeof *copy);
     if (copy)
         *copy = deferral;
-    int code = copy ? gpu_after(draft->client, draft->work, draft->gpu, stream,
+    int code = copy ? gpu_after(draft->client, draft->work, draft->gpus, stream,
                                 gpu_has_nearly_finished, gpu_has_finished, copy)
                     : fail_out_of_memory();
     if (code) {

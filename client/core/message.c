@@ -161,14 +161,11 @@ void ferry_release(ferry_message *message, void *stream)
 {
     if (!message || message->client->is_forked)
         return;
-    if (message_needs_gpu(message, stream)) {
-        if (!gpu_after(message->client, message->work, message->gpu, stream, NULL, finish_release,
+    if (!message_needs_gpu(message, stream))
+        finish_release(message, 0);
+    else if (gpu_after(message->client, message->work, message->gpus, stream, NULL, finish_release,
                        message))
-            return;
-        if (message->work)
-            gpu_work_wait(message->work, FERRY_FOREVER);
-    }
-    finish_release(message, 0);
+        gpu_outlast(message->client, message->work, message->gpus, stream, finish_release, message);
 }
 
 int ferry_settle(ferry_message *message, ferry_outcome outcome)
@@ -224,8 +221,7 @@ static int load_part(ferry_message *message, const struct part_place *place, cha
                               &tensor->device);
         if (code)
             return code;
-        if (tensor->device != FERRY_HOST)
-            message->gpu = tensor->device;
+        message->gpus |= gpu_bit(tensor->device);
     }
     message->flags |= place->is_remote ? FERRY_IS_PARTIAL : 0;
     return 0;

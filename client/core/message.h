@@ -66,7 +66,7 @@ struct ferry_message {
     struct gpu_work *work;
     struct name_index *_Atomic names;
     void *private_mapping; /* of `private_bytes` */
-    ferry_device gpu;      /* one that it has tensors on, or FERRY_HOST */
+    uint64_t gpus;         /* that it has tensors on, as gpu_bit()s */
     uint32_t flags;        /* FERRY_IS_, if it was received */
     enum outcome outcome;
     bool is_frozen, lends; /* if it is a draft */
@@ -102,7 +102,7 @@ void message_settle(ferry_message *message, enum outcome outcome);
 /** Whether sending or releasing it on `stream` has to wait for a GPU. */
 static inline bool message_needs_gpu(const ferry_message *message, const void *stream)
 {
-    return stream || message->work || message->gpu != FERRY_HOST;
+    return stream || message->work || message->gpus;
 }
 
 void message_free_spares(ferry_client *client);

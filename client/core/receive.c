@@ -1,5 +1,6 @@
 /* client/core/receive.c: takes the next message from whichever lane has one. */
 #include "client/core/port.h"
+#include "client/gpu/gpu.h"
 
 static struct endpoint *lane_at(struct port *port, size_t index)
 {
@@ -125,13 +126,26 @@ static int take(struct port *port, struct endpoint *endpoint)
     return code;
 }
 
+/* The source is complete and the target new, so the copy need wait for none of the caller's work.
+ */
+static int land(struct port *port, ferry_message *message, int64_t deadline)
+{
+    ferry_device gpu = port->landing;
+    if (gpu == FERRY_HOST && message->gpus)
+        gpu = FERRY_CUDA(__builtin_ctzll(message->gpus));
+    void *stream = NULL;
+    int code = gpu == FERRY_HOST ? 0 : gpu_own_stream(port->client, gpu, &stream);
+    if (!code)
+        code = ferry_land(message, port->landing, stream, deadline);
+    return code || !message->work ? code : ferry_synchronize(message, deadline);
+}
+
 static int finish(struct port *port, int64_t deadline, ferry_message **result)
 {
     ferry_message *message = port->unfinished;
     int code = message_load(message, deadline);
-    if (!code && port->lands && !(code = ferry_land(message, port->landing, NULL, deadline)) &&
-        message->work)
-        code = ferry_synchronize(message, deadline);
+    if (!code && port->lands)
+        code = land(port, message, deadline);
     if (code == -ETIMEDOUT || code == -EINTR)
         return code;
     port->unfinished = NULL;

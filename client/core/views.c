@@ -70,8 +70,7 @@ static int move(ferry_message *message, enum selection selection, ferry_device d
         message->addresses[i] = ADDRESS_PRIVATE;
         at += align_up(tensor->bytes, FERRY_ALIGNMENT);
     }
-    if (device != FERRY_HOST)
-        message->gpu = device;
+    message->gpus |= gpu_bit(device);
     return 0;
 }
 

@@ -3,7 +3,7 @@ if(NOT FERRY_CUDA)
   return()
 endif()
 
-add_library(ferry_gpu OBJECT bus.c completion.c device.c groups.c mapping.c plan.c routes.c
-                             transfer.c)
+add_library(ferry_gpu OBJECT after.c bus.c completion.c device.c forks.c groups.c mapping.c
+                             plan.c routes.c transfer.c)
 target_link_libraries(ferry_gpu PRIVATE ferry_cuda)
 ferry_embed_kernels(ferry_gpu ferry_kernels kernels.cu)

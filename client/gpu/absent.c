@@ -28,11 +28,27 @@ int gpu_copy(ferry_client *client, const struct copy *copies, size_t count, void
     return refuse();
 }
 
-int gpu_after(ferry_client *client, struct gpu_work *work, ferry_device device, void *stream,
+int gpu_after(ferry_client *client, struct gpu_work *work, uint64_t gpus, void *stream,
               void (*nearly_done)(void *context), void (*done)(void *context, int status),
               void *context)
 {
     return refuse();
+}
+
+void gpu_outlast(ferry_client *client, struct gpu_work *work, uint64_t gpus, void *stream,
+                 void (*done)(void *context, int status), void *context)
+{
+    done(context, 0);
+}
+
+int gpu_own_stream(ferry_client *client, ferry_device device, void **stream)
+{
+    return refuse();
+}
+
+bool gpu_work_may_write(struct gpu_work *work, const void *data)
+{
+    return false;
 }
 
 int gpu_work_wait(struct gpu_work *work, int64_t deadline)

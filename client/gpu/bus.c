@@ -31,9 +31,7 @@ static void carry(struct crossing *crossing, CUdeviceptr device, uintptr_t host,
 {
     struct transfer *transfer = crossing->transfer;
     for (uint64_t piece; bytes; device += piece, host += piece, bytes -= piece) {
-        piece = crossing->is_pool
-                    ? smaller(bytes, host_pool_segment_rest(transfer->device->gpu, host))
-                    : bytes;
+        piece = smaller(bytes, host_pool_segment_rest(transfer->device->gpu, host));
         if (crossing->before_herald)
             piece = smaller(piece, align_up(crossing->before_herald, FERRY_ALIGNMENT));
         if (crossing->is_upload)
@@ -160,10 +158,12 @@ static void cross_with_message(struct crossing *crossing, struct selection selec
     if (!is_upload && selection.bytes > SCRATCH_BYTES_MAX)
         crossing->before_herald = selection.bytes - HERALD_BYTES;
 
+    struct span touched = SPAN_EMPTY;
     for (const struct copy *copy; !transfer->status && (copy = selection_next(&selection));) {
         const struct copy_side *host = is_upload ? &copy->from : &copy->to;
         uintptr_t low, high, shift;
         side_bounds(copy, host, &low, &high);
+        span_widen(&touched, (struct span){low, high});
         if ((transfer->status = host_pool_pin(gpu, low, high, &shift)))
             break;
         struct plan plan;
@@ -190,6 +190,7 @@ static void cross_with_message(struct crossing *crossing, struct selection selec
     transfer_launch(transfer, transfer->compute);
     if (is_upload)
         return;
+    work_note_host_writes(gpu, transfer->work, touched, follows_writes);
     if (is_merged)
         transfer->writes_host = true;
     else
@@ -230,6 +231,24 @@ static void cross_strided(struct crossing *crossing, const struct copy *copy)
     free(packed.data);
 }
 
+/* A caller's tensor may lie in the host pool too, and then crosses the bus at its full rate. The
+ * pinned mapping is writable, so it must not stand in for a read-only one as a target. */
+static void use_pinned_mapping(struct crossing *crossing, const struct copy *copy,
+                               struct plan *plan)
+{
+    struct transfer *transfer = crossing->transfer;
+    struct gpu *gpu = transfer->device->gpu;
+    const ferry_client *client = gpu->client;
+    uintptr_t low, high, shift;
+    side_bounds(copy, crossing->is_upload ? &copy->from : &copy->to, &low, &high);
+    uint64_t pool_bytes = client->pools[POOL_HOST].bytes;
+    bool is_in_pool = span_fits(low - (uintptr_t)client->host_writable, high - low, pool_bytes) ||
+                      (crossing->is_upload &&
+                       span_fits(low - (uintptr_t)client->host_readable, high - low, pool_bytes));
+    if (is_in_pool && !(transfer->status = host_pool_pin(gpu, low, high, &shift)))
+        *(crossing->is_upload ? &plan->from : &plan->to) += shift;
+}
+
 /* The caller's host memory is done with when the call returns, on a stream that does not wait for
  * the caller's unless that may still be writing the source. */
 static void cross_with_caller(struct crossing *crossing, struct selection selection)
@@ -247,11 +266,14 @@ static void cross_with_caller(struct crossing *crossing, struct selection select
             transfer_follow(transfer, crossing->bus, transfer->device, transfer->compute);
             is_ordered = true;
         }
+        if (!side_is_row_major(copy, is_upload ? &copy->from : &copy->to)) {
+            cross_strided(crossing, copy);
+            continue;
+        }
         struct plan plan;
         plan_make(&plan, copy);
-        if (!side_is_row_major(copy, is_upload ? &copy->from : &copy->to))
-            cross_strided(crossing, copy);
-        else if (plan_is_plain(&plan) && is_upload && is_idle)
+        use_pinned_mapping(crossing, copy, &plan);
+        if (plan_is_plain(&plan) && is_upload && is_idle)
             carry(crossing, plan.to, plan.from, plan.count);
         else if (plan_is_plain(&plan) && !is_upload)
             carry(crossing, plan.from, plan.to, plan.count);

@@ -30,14 +30,15 @@ struct gpu_work {
         bool writes_host;
     } * marks;
     struct fence *herald; /* passes shortly before the end of a large copy to the host */
+    struct span host_writes;
 };
 
 /* A call that is due once some fences have passed. */
 struct pending {
     struct list listed;
-    struct list behind; /* later ones of its stream, which need no polling yet */
-    unsigned long long stream;
-    struct fence *herald; /* until it has passed */
+    struct list behind; /* those that await later fences of the same stream, and need no polling */
+    const struct fence *awaited; /* at the last poll */
+    struct fence *herald;        /* until it has passed */
     void (*nearly_done)(void *context);
     void (*done)(void *context, int status);
     void *context;
@@ -91,6 +92,14 @@ static struct mark *mark_for(struct gpu *gpu, struct gpu_work **slot, unsigned l
     return &marks[work->count++];
 }
 
+/* Locked, so that serials are in the order of the stream, whichever threads use it. */
+static CUresult fence_record(struct fence *fence, CUstream stream, unsigned long long id)
+{
+    fence->stream = id;
+    fence->serial = ++fence->device->gpu->fence_serial;
+    return cuda.cuEventRecord(fence->event, stream);
+}
+
 CUresult work_record(struct device *device, struct gpu_work **work, CUstream stream,
                      bool writes_host)
 {
@@ -100,10 +109,9 @@ CUresult work_record(struct device *device, struct gpu_work **work, CUstream str
     if (!result)
         result = fence_new(device, &fence);
 
-    /* Under the lock, so that of two threads on one stream the later event is the one kept. */
     pthread_mutex_lock(&device->gpu->lock);
     if (!result)
-        result = cuda.cuEventRecord(fence->event, stream);
+        result = fence_record(fence, stream, id);
     struct mark *mark = result ? NULL : mark_for(device->gpu, work, id);
     fence_drop(mark ? mark->fence : fence);
     if (mark)
@@ -126,6 +134,32 @@ void work_record_herald(struct device *device, struct gpu_work **work, CUstream 
     if (is_kept)
         (*work)->herald = fence;
     pthread_mutex_unlock(&device->gpu->lock);
+}
+
+void work_note_host_writes(struct gpu *gpu, struct gpu_work **work, struct span written,
+                           bool keeps_earlier)
+{
+    pthread_mutex_lock(&gpu->lock);
+    if (work_at(gpu, work)) {
+        if (keeps_earlier)
+            span_widen(&written, (*work)->host_writes);
+        (*work)->host_writes = written;
+    }
+    pthread_mutex_unlock(&gpu->lock);
+}
+
+bool gpu_work_may_write(struct gpu_work *work, const void *data)
+{
+    pthread_mutex_lock(&work->gpu->lock);
+    struct span span = work->host_writes;
+    pthread_mutex_unlock(&work->gpu->lock);
+    if ((uintptr_t)data < span.low || (uintptr_t)data >= span.high)
+        return false;
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    bool writes = work_writes_host(work->gpu, &work);
+    cuda.cuThreadExchangeStreamCaptureMode(&mode);
+    return writes;
 }
 
 bool work_writes_host(struct gpu *gpu, struct gpu_work *const *work)
@@ -169,17 +203,17 @@ void gpu_work_free(struct gpu_work *work)
 
 /* ---- Waiting ------------------------------------------------------------------------------- */
 
-/* The fences of `work` as they are now, with room for one more. */
-static struct pending *pending_new(struct gpu *gpu, struct gpu_work *work, bool takes_herald)
+/* The fences of `work` as they are now, with room for `more`. */
+static struct pending *pending_new(struct gpu *gpu, struct gpu_work *work, size_t more,
+                                   bool takes_herald)
 {
     pthread_mutex_lock(&gpu->lock);
     size_t count = work ? work->count : 0;
-    struct pending *pending = calloc(1, sizeof *pending + (count + 1) * sizeof(struct fence *));
+    struct pending *pending = calloc(1, sizeof *pending + (count + more) * sizeof(struct fence *));
     for (; pending && pending->count < count; pending->count++) {
         struct mark *mark = &work->marks[pending->count];
         mark->fence->references++;
         pending->fences[pending->count] = mark->fence;
-        pending->stream = mark->stream;
     }
     if (pending && work && takes_herald) {
         pending->herald = work->herald;
@@ -205,7 +239,8 @@ static CUresult pending_poll(struct pending *pending)
 {
     CUresult verdict = CUDA_SUCCESS;
     for (size_t i = pending->passed; i < pending->count; i++) {
-        CUresult result = cuda.cuEventQuery(pending->fences[i]->event);
+        pending->awaited = pending->fences[i];
+        CUresult result = cuda.cuEventQuery(pending->awaited->event);
         if (result == CUDA_ERROR_NOT_READY)
             return result;
         if (result)
@@ -229,7 +264,7 @@ int gpu_work_wait(struct gpu_work *work, int64_t deadline)
 {
     if (!work)
         return 0;
-    struct pending *pending = pending_new(work->gpu, work, false);
+    struct pending *pending = pending_new(work->gpu, work, 0, false);
     if (!pending)
         return fail_out_of_memory();
     int status = 0;
@@ -264,7 +299,11 @@ static void queue_up(struct list *fronts, struct pending *pending)
 {
     list_each (node, fronts) {
         struct pending *front = owner_of(node, struct pending, listed);
-        if (front->stream == pending->stream) {
+        struct pending *last = list_is_empty(&front->behind)
+                                   ? front
+                                   : owner_of(front->behind.previous, struct pending, listed);
+        if (last->awaited->stream == pending->awaited->stream &&
+            last->awaited->serial <= pending->awaited->serial) {
             list_append(&front->behind, &pending->listed);
             return;
         }
@@ -280,9 +319,9 @@ static void step_aside(struct pending *front)
     if (node) {
         struct pending *next = owner_of(node, struct pending, listed);
         list_append(&front->behind, &next->behind);
-        list_remove(&front->behind);
         list_append(&front->listed, &next->listed);
     }
+    list_remove(&front->behind);
     list_remove(&front->listed);
 }
 
@@ -304,9 +343,18 @@ static bool settle(struct gpu *gpu, struct list *fronts)
     bool found = false;
     list_each (node, fronts) {
         struct pending *pending = owner_of(node, struct pending, listed);
+        const struct fence *awaited = pending->awaited;
         CUresult result = pending_poll(pending);
+        /* The process is exiting and its kernels may not have stopped, so only a send is told. */
+        if (result == CUDA_ERROR_DEINITIALIZED && !pending->nearly_done)
+            continue;
         if (result == CUDA_ERROR_NOT_READY) {
             found |= announce(gpu, pending);
+            if (pending->awaited != awaited) {
+                step_aside(pending);
+                queue_up(fronts, pending);
+                found = true;
+            }
             continue;
         }
         void (*done)(void *, int) = pending->done;
@@ -392,42 +440,55 @@ int watcher_wake(struct gpu *gpu)
     return watcher_tell(gpu, NULL);
 }
 
-static int pending_add_stream(struct gpu *gpu, struct pending *pending, ferry_device number,
-                              CUstream stream)
+/* ---- Following a caller's stream ----------------------------------------------------------- */
+
+static int pending_add_stream(struct pending *pending, struct device *device, CUstream stream)
 {
-    struct device *device;
-    bool is_default = !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
-    int status = is_default && number != FERRY_HOST ? device_open(gpu, number - 1, &device)
-                                                    : device_of_stream(gpu, stream, &device);
-    if (status)
-        return status;
-    CUstreamCaptureMode entered = device_enter(device);
+    unsigned long long id;
+    struct fence **fence = &pending->fences[pending->count];
     CUresult result = CUDA_SUCCESS;
-    if (!(status = stream_identify(stream, &pending->stream)) &&
-        (result = cuda.cuStreamQuery(stream)) == CUDA_ERROR_NOT_READY &&
-        !(result = fence_new(device, &pending->fences[pending->count])))
-        result = cuda.cuEventRecord(pending->fences[pending->count++]->event, stream);
+    CUstreamCaptureMode entered = device_enter(device);
+    int status = stream_identify(stream, &id);
+    if (!status && (result = cuda.cuStreamQuery(stream)) == CUDA_ERROR_NOT_READY &&
+        !(result = fence_new(device, fence))) {
+        pending->count++;
+        pthread_mutex_lock(&device->gpu->lock);
+        result = fence_record(*fence, stream, id);
+        pthread_mutex_unlock(&device->gpu->lock);
+    }
     device_leave(entered);
     return result ? fail_cuda(result, "wait for the stream") : status;
 }
 
-int gpu_after(ferry_client *client, struct gpu_work *work, ferry_device device, void *stream,
-              void (*nearly_done)(void *context), void (*done)(void *context, int status),
-              void *context)
+static int pending_add_streams(struct gpu *gpu, struct pending *pending, uint64_t gpus,
+                               CUstream stream)
 {
-    struct gpu *gpu;
-    int status = gpu_of(client, &gpu);
-    if (status)
-        return status;
-    struct pending *pending = pending_new(gpu, work, nearly_done);
+    struct device *device;
+    int status = 0;
+    if (!stream_is_default(stream) || (stream && !gpus)) {
+        if ((status = device_of_stream(gpu, stream, &device)) ||
+            (status = pending_add_stream(pending, device, stream)))
+            return status;
+        gpus = gpus & (gpus - 1) ? gpus & ~gpu_bit(FERRY_CUDA(device->ordinal)) : 0;
+        stream = NULL;
+    }
+    for (; gpus && !status; gpus &= gpus - 1)
+        if (!(status = device_open(gpu, __builtin_ctzll(gpus), &device)))
+            status = pending_add_stream(pending, device, stream);
+    return status;
+}
+
+int work_follow(struct gpu *gpu, struct gpu_work *work, uint64_t gpus, CUstream stream,
+                void (*nearly_done)(void *context), void (*done)(void *context, int status),
+                void *context)
+{
+    struct pending *pending = pending_new(gpu, work, 1 + __builtin_popcountll(gpus), nearly_done);
     if (!pending)
         return fail_out_of_memory();
     pending->nearly_done = nearly_done;
     pending->done = done;
     pending->context = context;
-    if (stream || device != FERRY_HOST)
-        status = pending_add_stream(gpu, pending, device, stream);
-
+    int status = pending_add_streams(gpu, pending, gpus, stream);
     if (!status) {
         CUresult result = pending_poll_politely(pending);
         if (result != CUDA_ERROR_NOT_READY)

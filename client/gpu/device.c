@@ -37,6 +37,7 @@ int gpu_of(ferry_client *client, struct gpu **gpu)
         .watcher = {.lock = PTHREAD_MUTEX_INITIALIZER, .has_news = PTHREAD_COND_INITIALIZER},
     };
     list_init(&made->spare_batches);
+    list_init(&made->parked);
     list_init(&made->watcher.arrivals);
     if (atomic_compare_exchange_strong(&client->gpu, gpu, made))
         *gpu = made;
@@ -73,6 +74,7 @@ static int device_create(struct gpu *gpu, int ordinal)
     }
     /* Before any work can reach a pool: should this process die, its memory must outlast that. */
     gpu->client->page->uses_gpu = 1;
+    forks_guard();
     gpu->devices[ordinal] = device;
     return 0;
 }
@@ -125,6 +127,25 @@ void device_leave(CUstreamCaptureMode entered)
     cuda.cuCtxPopCurrent(NULL);
 }
 
+int gpu_own_stream(ferry_client *client, ferry_device number, void **stream)
+{
+    struct gpu *gpu;
+    struct device *device;
+    int status = gpu_of(client, &gpu);
+    if (status || (status = device_open(gpu, number - 1, &device)))
+        return status;
+    CUresult result = CUDA_SUCCESS;
+    CUstreamCaptureMode entered = device_enter(device);
+    pthread_mutex_lock(&gpu->lock);
+    if (!device->own_stream)
+        result = cuda.cuStreamCreateWithPriority(&device->own_stream, CU_STREAM_NON_BLOCKING,
+                                                 HIGHEST_PRIORITY);
+    *stream = device->own_stream;
+    pthread_mutex_unlock(&gpu->lock);
+    device_leave(entered);
+    return result ? fail_cuda(result, "create a stream") : 0;
+}
+
 int device_load_kernels(struct device *device)
 {
     static const char *const names[KERNEL_COUNT] = {"ferry_move_small", "ferry_move_medium",
@@ -141,15 +162,19 @@ int device_load_kernels(struct device *device)
     return result ? fail_cuda(result, "load the copy kernels") : 0;
 }
 
-int stream_identify(CUstream stream, unsigned long long *id)
+bool stream_is_capturing(CUstream stream)
 {
     CUstreamCaptureStatus capture;
     CUresult result = cuda.cuStreamIsCapturing(stream, &capture);
-    if (result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || (!result && capture))
+    return result == CUDA_ERROR_STREAM_CAPTURE_IMPLICIT || (!result && capture);
+}
+
+int stream_identify(CUstream stream, unsigned long long *id)
+{
+    if (stream_is_capturing(stream))
         return fail(-EINVAL, "the stream is capturing a CUDA graph, which cannot hold a message; "
                              "call this before or after the graph's launch");
-    if (!result)
-        result = cuda.cuStreamGetId(stream, id);
+    CUresult result = cuda.cuStreamGetId(stream, id);
     return result ? fail_cuda(result, "use the stream") : 0;
 }
 
@@ -189,6 +214,8 @@ static void device_destroy(struct device *device)
         cuda.cuEventDestroy(fence->event);
         free(fence);
     }
+    if (device->own_stream)
+        cuda.cuStreamDestroy(device->own_stream);
     if (device->module)
         cuda.cuModuleUnload(device->module);
     device_leave(entered);

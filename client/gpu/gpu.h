@@ -24,11 +24,23 @@ int gpu_copy(ferry_client *client, const struct copy *copies, size_t count, void
 
 /** Call `done` once `work` and everything now on `stream` have finished, with 0 or a negative
  * errno. It runs on the completion thread or, if nothing is pending, before this returns; on
- * failure it is never called. `device` is the GPU whose default stream NULL means, if `work` names
- * none. Shortly before a large copy ends, that thread may call `nearly_done`, if any. */
-int gpu_after(ferry_client *client, struct gpu_work *work, ferry_device device, void *stream,
+ * failure it is never called. NULL means the default stream of each of `gpus`, and if they are
+ * several, so does a stream of another. Shortly before a large copy ends, that thread may call
+ * `nearly_done`, if any. */
+int gpu_after(ferry_client *client, struct gpu_work *work, uint64_t gpus, void *stream,
               void (*nearly_done)(void *context), void (*done)(void *context, int status),
               void *context);
+
+/** For a release that gpu_after() has refused: call `done` all the same, and no sooner. It blocks,
+ * or if the stream is capturing a graph, leaves the call to the next gpu_after() on that stream. */
+void gpu_outlast(ferry_client *client, struct gpu_work *work, uint64_t gpus, void *stream,
+                 void (*done)(void *context, int status), void *context);
+
+/** A stream on `device` that waits for none of the application's. */
+int gpu_own_stream(ferry_client *client, ferry_device device, void **stream);
+
+/** Whether a copy of `work` may still be writing the host tensor at `data`. */
+bool gpu_work_may_write(struct gpu_work *work, const void *data);
 
 /** Block until `work` has finished. */
 int gpu_work_wait(struct gpu_work *work, int64_t deadline);

@@ -70,10 +70,10 @@ CUresult group_stream(struct device *device, struct group *group, enum group_str
 {
     CUresult result = CUDA_SUCCESS;
     pthread_mutex_lock(&device->gpu->lock);
-    /* The caller's stream waits for these, so they go first. CUDA clamps the priority. */
+    /* The caller's stream waits for these, so they go first. */
     if (!group->streams[which])
         result = cuda.cuStreamCreateWithPriority(&group->streams[which], CU_STREAM_NON_BLOCKING,
-                                                 which == STREAM_WITHIN ? -100 : 0);
+                                                 which == STREAM_WITHIN ? HIGHEST_PRIORITY : 0);
     *stream = group->streams[which];
     pthread_mutex_unlock(&device->gpu->lock);
     return result;

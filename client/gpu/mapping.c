@@ -313,6 +313,8 @@ int host_pool_pin(struct gpu *gpu, uintptr_t low, uintptr_t high, uintptr_t *shi
 uint64_t host_pool_segment_rest(struct gpu *gpu, uintptr_t address)
 {
     struct pinned_pool *pinned = gpu->pinned;
+    if (!pinned || address - (uintptr_t)pinned->base >= pinned->bytes)
+        return UINT64_MAX;
     return pinned->segment_bytes - (address - (uintptr_t)pinned->base) % pinned->segment_bytes;
 }
 

@@ -12,6 +12,7 @@
 #define DEVICES_MAX 64
 #define KERNEL_COUNT 4 /* three sizes by value, then the one for an uploaded table */
 #define SCRATCH_KINDS 3
+#define HIGHEST_PRIORITY (-100) /* of a stream; CUDA clamps it */
 
 struct device {
     struct gpu *gpu;
@@ -24,6 +25,7 @@ struct device {
     atomic_bool has_kernels;
 
     /* Locked. */
+    CUstream own_stream;
     struct list spare_fences;
     struct list groups;                 /* least recently used first */
     struct list scratch[SCRATCH_KINDS]; /* that no call is using; likewise */
@@ -42,7 +44,11 @@ struct gpu {
     ferry_client *client;
     pthread_mutex_t lock, setup_lock;
     struct device *_Atomic devices[DEVICES_MAX];
-    struct list spare_batches; /* locked */
+    /* Locked. */
+    struct list spare_batches;
+    struct list parked; /* releases on streams that were capturing */
+    uint64_t fence_serial;
+
     struct watcher watcher;
 
     /* mapping.c */
@@ -78,6 +84,13 @@ void device_leave(CUstreamCaptureMode entered);
 
 int device_load_kernels(struct device *device);
 
+static inline bool stream_is_default(CUstream stream)
+{
+    return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
+
+bool stream_is_capturing(CUstream stream);
+
 /** Check that work can be put on a caller's stream, and get the number that is its alone. */
 int stream_identify(CUstream stream, unsigned long long *id);
 
@@ -88,6 +101,8 @@ int fail_cuda(CUresult result, const char *purpose);
 struct fence {
     CUevent event;
     struct device *device;
+    unsigned long long stream; /* and its place there, as fence_record() leaves them */
+    uint64_t serial;
     unsigned references;
     struct list spare;
 };
@@ -97,6 +112,11 @@ CUresult fence_new(struct device *device, struct fence **fence);
 
 /** Locked. NULL is ignored. */
 void fence_drop(struct fence *fence);
+
+/* ---- forks.c ------------------------------------------------------------------------------- */
+
+/** From now on, children that this process forks do not keep its GPU contexts alive. */
+void forks_guard(void);
 
 /* ---- groups.c ------------------------------------------------------------------------------ */
 
@@ -148,7 +168,7 @@ bool host_pool_holds(const ferry_client *client, const void *memory);
  * one of them gives the address by which GPUs know it. */
 int host_pool_pin(struct gpu *gpu, uintptr_t low, uintptr_t high, uintptr_t *shift);
 
-/** How many bytes from the pinned `address` lie in its segment. One copy cannot go further. */
+/** How far one copy can go from `address`: to the end of its pinned segment, if it is in one. */
 uint64_t host_pool_segment_rest(struct gpu *gpu, uintptr_t address);
 
 /** Whether `memory` is in a read-only mapping of a GPU pool, which no stream can be writing. */
@@ -167,12 +187,33 @@ CUresult work_record(struct device *device, struct gpu_work **work, CUstream str
 /** Say that little is left of the message's copies after what is now on `stream`. Only a hint. */
 void work_record_herald(struct device *device, struct gpu_work **work, CUstream stream);
 
+struct span {
+    uintptr_t low, high;
+};
+
+#define SPAN_EMPTY ((struct span){UINTPTR_MAX, 0})
+
+static inline void span_widen(struct span *span, struct span other)
+{
+    span->low = other.low < span->low ? other.low : span->low;
+    span->high = other.high > span->high ? other.high : span->high;
+}
+
+/** Say where new copies write in host memory, and whether earlier ones may still be writing. */
+void work_note_host_writes(struct gpu *gpu, struct gpu_work **work, struct span written,
+                           bool keeps_earlier);
+
 /** Whether a copy into the message's host tensors may still be under way. */
 bool work_writes_host(struct gpu *gpu, struct gpu_work *const *work);
 
 /** Make `stream` wait for those copies. */
 CUresult work_order_after_host_writes(struct gpu *gpu, struct gpu_work *const *work,
                                       CUstream stream);
+
+/** The part of gpu_after() that concerns this one call. */
+int work_follow(struct gpu *gpu, struct gpu_work *work, uint64_t gpus, CUstream stream,
+                void (*nearly_done)(void *context), void (*done)(void *context, int status),
+                void *context);
 
 /** Start the thread that watches fences and sweeps mappings, or make it look at them again. */
 int watcher_wake(struct gpu *gpu);

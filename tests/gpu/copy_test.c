@@ -508,6 +508,20 @@ static void a_wrong_device_is_refused_and_harms_nothing(void **state)
     assert_true(payload_matches(pass_on(draft), 1));
 }
 
+static void a_callers_tensor_in_the_host_pool_may_cross_its_segments(void **state)
+{
+    (void)state;
+    begin(&with_gpu_pool);
+    size_t bytes = 65 * MiB;
+    void *pooled = allocate(bytes, FERRY_HOST);
+    pattern_fill(pooled, bytes, 1);
+    ferry_message *message = draft_on(client, GPU0, bytes);
+    assert_ok(fill_from(message, FERRY_HOST, pooled, stream));
+    memset(pooled, 0, bytes);
+    assert_ok(read_into(pass_on(message), FERRY_HOST, pooled, stream));
+    assert_true(pattern_matches(pooled, bytes, 1));
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -521,6 +535,7 @@ int main(int argc, char **argv)
         SYSTEM_TEST(a_region_is_read_onto_the_gpu),
         SYSTEM_TEST(a_fill_leaves_the_bytes_between_lent_tensors_alone),
         SYSTEM_TEST(a_wrong_device_is_refused_and_harms_nothing),
+        SYSTEM_TEST(a_callers_tensor_in_the_host_pool_may_cross_its_segments),
     };
     return gpu_run_tests(argc, argv, tests, COUNT_OF(tests));
 }

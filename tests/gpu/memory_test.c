@@ -1,5 +1,6 @@
 /* tests/gpu/memory_test.c: pools share the card with the job. These tests need it to themselves. */
 #include <fcntl.h>
+#include <unistd.h>
 
 #include "broker/io/links.h"
 #include "broker/memory/cuda_pool.h"
@@ -106,6 +107,7 @@ static void a_pool_is_offered_to_the_fabric_whole_or_not_at_all(void **state)
     struct cuda_pool *pool = cuda_pool_open("cuda:0", bytes, reason, sizeof reason);
     assert_non_null(pool);
     struct links_pool offer = {0};
+    size_t before = available();
     if (cuda_pool_offer(pool, &offer, reason, sizeof reason) < 0) {
         print_message("not offered: %s\n", reason);
         assert_int_equal(cuda_pool_export(pool, 0), -ENOENT);
@@ -113,10 +115,12 @@ static void a_pool_is_offered_to_the_fabric_whole_or_not_at_all(void **state)
         print_message("offered %s a dmabuf\n", offer.dmabuf < 0 ? "without" : "with");
         assert_int_equal(offer.bytes, bytes);
         assert_true(offer.dmabuf < 0 || fcntl(offer.dmabuf, F_GETFD) >= 0);
-        assert_true(cuda_pool_export(pool, 2) >= 0);
+        assert_int_equal(close(cuda_pool_export(pool, 2)), 0);
         memory_fill(GPU0, offer.memory, bytes, 1);
         assert_true(memory_matches(GPU0, offer.memory, bytes, 1));
+        cuda_pool_withdraw(pool);
     }
+    wait_until(available() + 32 * MiB >= before);
     cuda_pool_destroy(pool);
 }
 

@@ -410,6 +410,111 @@ static void the_first_large_send_does_not_wait_for_a_running_kernel(void **state
     assert_arrives(1);
 }
 
+static void a_release_that_awaits_a_stalled_stream_holds_up_no_send(void **state)
+{
+    (void)state;
+    begin("mailbox/m");
+    void *source = pattern_on(GPU0, KiB, 1);
+    ferry_message *stalled = draft_on(client, GPU0, KiB), *quick = draft_on(client, GPU0, KiB);
+    CUstream other = stream_new();
+    struct gate *gate = gated_copy(stream, NULL, NULL, 0),
+                *brief = gated_copy(other, NULL, NULL, 0);
+    assert_ok(fill_from(stalled, GPU0, source, stream));
+    ferry_release(stalled, other);
+    assert_ok(fill_from(quick, GPU0, source, other));
+    send_and_release(quick, other);
+    gate_open(brief);
+    assert_arrives(1);
+    gate_open(gate);
+}
+
+static void a_message_lands_while_the_default_stream_is_busy(void **state)
+{
+    (void)state;
+    begin("mailbox/m");
+    for (ferry_device to = FERRY_HOST; to <= GPU0; to++) {
+        const char *channel = to ? "mailbox/up" : "mailbox/down";
+        receiver = receiver_of(client, channel, CHANNEL_OPTIONS(.flags = FERRY_LAND, .device = to));
+        send_on(client, sender_of(client, channel, NULL), !to, 3 * MiB, 1);
+        struct gate *gate = gated_copy(NULL, NULL, NULL, 0);
+        assert_arrives(1);
+        gate_open(gate);
+        assert_cuda(cuda.cuStreamSynchronize(NULL));
+    }
+}
+
+static void *open_later(void *gate)
+{
+    sleep_seconds(0.1);
+    gate_open(gate);
+    return NULL;
+}
+
+static void a_copy_on_the_host_waits_for_bytes_that_are_still_on_the_bus(void **state)
+{
+    (void)state;
+    begin("mailbox/m");
+    void *host = pattern_on(FERRY_HOST, KiB, 2);
+    send_on(client, sender, GPU0, KiB, 1);
+    ferry_message *message = receive(receiver);
+    pthread_t opener;
+    assert_int_equal(pthread_create(&opener, NULL, open_later, gated_copy(stream, NULL, NULL, 0)),
+                     0);
+    assert_ok(ferry_land(message, FERRY_HOST, stream, SOON));
+    assert_ok(read_into(message, FERRY_HOST, host, stream));
+    assert_true(pattern_matches(host, KiB, 1));
+    pthread_join(opener, NULL);
+}
+
+static void a_message_on_two_gpus_follows_the_default_stream_of_each(void **state)
+{
+    (void)state;
+    if (gpu_count < 2)
+        skip();
+    struct broker_options two_pools = {.ini = "[pool.gpu0]\ndevice = cuda:0\nsize = 64MiB\n"
+                                              "[pool.gpu1]\ndevice = cuda:1\nsize = 64MiB\n"};
+    client = client_of(broker_start(&two_pools), "worker");
+    receiver = receiver_of(client, "mailbox/m", NULL);
+    sender = sender_of(client, "mailbox/m", NULL);
+    gpu_start();
+    int64_t size = KiB;
+    ferry_tensor tensors[2] = {
+        {"a", .shape = &size, .ndim = 1, .dtype = FERRY_UINT8, .device = GPU0},
+        {"b", .shape = &size, .ndim = 1, .dtype = FERRY_UINT8, .device = FERRY_CUDA(1)}};
+    ferry_message *draft;
+    assert_ok(ferry_draft(client,
+                          &(ferry_layout){sizeof(ferry_layout), .tensors = tensors, .count = 2},
+                          SOON, &draft));
+    struct gate *gate = gated_copy(NULL, payload_of(draft)->data, pattern_on(GPU0, KiB, 1), KiB);
+    send_and_release(draft, NULL);
+    assert_nothing_arrives();
+    gate_open(gate);
+    assert_arrives(1);
+}
+
+static void a_release_during_a_capture_still_waits_for_the_earlier_kernel(void **state)
+{
+    (void)state;
+    if (gpu_is_simulated)
+        skip();
+    begin("mailbox/m");
+    __typeof__(cuStreamBeginCapture) *begin_capture = driver_function("cuStreamBeginCapture");
+    __typeof__(cuStreamEndCapture) *end_capture = driver_function("cuStreamEndCapture");
+    ferry_message *draft = draft_on(client, GPU0, KiB);
+    assert_ok(ferry_send(sender, draft, NULL, SOON));
+    ferry_message *message = receive(receiver);
+    struct gate *gate = gated_copy(stream, memory_on(GPU0, KiB), payload_of(message)->data, KiB);
+    CUgraph graph;
+    assert_cuda(begin_capture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    ferry_release(message, stream);
+    assert_cuda(end_capture(stream, &graph));
+
+    ferry_release(draft_on(client, FERRY_HOST, KiB), stream);
+    assert_fails(ferry_reclaim(draft, BRIEFLY), ETIMEDOUT);
+    gate_open(gate);
+    assert_ok(ferry_reclaim(draft, SOON));
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -431,6 +536,11 @@ int main(int argc, char **argv)
         SYSTEM_TEST(a_graph_capture_is_refused_on_its_stream_and_unharmed_by_others),
         SYSTEM_TEST(a_source_may_be_freed_in_stream_order_straight_after_its_fill),
         SYSTEM_TEST(the_first_large_send_does_not_wait_for_a_running_kernel),
+        SYSTEM_TEST(a_release_that_awaits_a_stalled_stream_holds_up_no_send),
+        SYSTEM_TEST(a_message_lands_while_the_default_stream_is_busy),
+        SYSTEM_TEST(a_copy_on_the_host_waits_for_bytes_that_are_still_on_the_bus),
+        SYSTEM_TEST(a_message_on_two_gpus_follows_the_default_stream_of_each),
+        SYSTEM_TEST(a_release_during_a_capture_still_waits_for_the_earlier_kernel),
     };
     return gpu_run_tests(argc, argv, tests, COUNT_OF(tests));
 }

@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "tests/gpu/support.h"
 
@@ -288,6 +290,53 @@ static void a_view_outlives_the_broker(void **state)
     ferry_release(message, NULL);
 }
 
+static struct haunt {
+    struct gate gate;
+    _Atomic bool is_over;
+} * haunt;
+
+static void hang_with_a_kernel_and_a_forked_child(void *unused)
+{
+    (void)unused;
+    gpu_start();
+    assert_cuda(cuda.cuMemHostRegister(haunt, sizeof *haunt, CU_MEMHOSTREGISTER_DEVICEMAP));
+    ferry_message *draft = draft_on(client_of(broker, "doomed"), GPU0, 10 * MiB);
+    gated_copy_at(&haunt->gate, NULL, payload_of(draft)->data, pattern_on(GPU0, KiB, 2), KiB);
+    int started[2];
+    char nothing;
+    assert_int_equal(pipe(started), 0);
+    if (fork() == 0) {
+        close(started[1]);
+        for (double began = seconds_now();
+             !haunt->is_over && seconds_now() - began < PATIENCE_SECONDS;)
+            sleep_seconds(0.01);
+        _exit(0);
+    }
+    close(started[1]);
+    assert_int_equal(read(started[0], &nothing, 1), 0);
+    child_report_and_hang();
+}
+
+static void a_killed_process_writes_no_more_though_its_forked_child_lives(void **state)
+{
+    (void)state;
+    haunt = mmap(NULL, sizeof *haunt, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    broker = broker_start(&with_gpu_pool);
+    pid_t doomed = child_start(hang_with_a_kernel_and_a_forked_child, NULL);
+    gpu_start();
+    child_await(doomed);
+    child_kill(doomed);
+    assert_all_memory_returns();
+
+    ferry_message *heir = draft_on(client_of(broker, "heir"), GPU0, 10 * MiB);
+    memory_fill(GPU0, payload_of(heir)->data, 10 * MiB, 1);
+    gate_open(&haunt->gate);
+    sleep_seconds(0.3);
+    bool is_intact = payload_matches(heir, 1);
+    haunt->is_over = true;
+    assert_true(is_intact);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -300,6 +349,7 @@ int main(int argc, char **argv)
         SYSTEM_TEST(a_process_killed_with_kernels_in_flight_harms_nobody),
         SYSTEM_TEST(what_a_crashed_kernel_was_writing_is_never_delivered),
         SYSTEM_TEST(a_view_outlives_the_broker),
+        SYSTEM_TEST(a_killed_process_writes_no_more_though_its_forked_child_lives),
     };
     return gpu_run_tests(argc, argv, tests, COUNT_OF(tests));
 }

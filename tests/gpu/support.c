@@ -234,7 +234,12 @@ void send_on(ferry_client *client, ferry_sender *sender, ferry_device device, si
 struct gate *gated_copy(CUstream stream, void *to, const void *from, uint64_t bytes)
 {
     assert_true(gates_used < GATES);
-    struct gate *gate = &gates[gates_used++];
+    return gated_copy_at(&gates[gates_used++], stream, to, from, bytes);
+}
+
+struct gate *gated_copy_at(struct gate *gate, CUstream stream, void *to, const void *from,
+                           uint64_t bytes)
+{
     void *arguments[] = {&gate, &from, &to, &bytes};
     assert_cuda(cuda.cuLaunchKernel(gated_kernel, 1, 1, 1, 1024, 1, 1, 0, stream, arguments, NULL));
     return gate;

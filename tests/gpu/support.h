@@ -56,6 +56,10 @@ struct gate {
 
 struct gate *gated_copy(CUstream stream, void *to, const void *from, uint64_t bytes);
 
+/** The same with a gate in pinned memory of the test's own. */
+struct gate *gated_copy_at(struct gate *gate, CUstream stream, void *to, const void *from,
+                           uint64_t bytes);
+
 /** Fails the test if the kernel had to give up, which means that something waited for it. */
 void gate_open(struct gate *gate);
 

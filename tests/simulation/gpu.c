@@ -13,11 +13,11 @@ struct completion {
 };
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier): the linker's name
-int __wrap_gpu_after(ferry_client *client, struct gpu_work *work, ferry_device device, void *stream,
+int __wrap_gpu_after(ferry_client *client, struct gpu_work *work, uint64_t gpus, void *stream,
                      void (*nearly_done)(void *context), void (*done)(void *context, int status),
                      void *context)
 {
-    (void)client, (void)work, (void)device, (void)stream, (void)nearly_done;
+    (void)client, (void)work, (void)gpus, (void)stream, (void)nearly_done;
     struct completion *completion = world_allocate(sizeof *completion);
     int64_t delay = (int64_t)chance(chance(8) ? 100 * MICROSECOND : 3 * MILLISECOND);
     *completion = (struct completion){.at = world.now + delay, .done = done, .context = context};

@@ -33,6 +33,10 @@ static void receive_on_host(void *unused)
         if (arrivals->is_checked)
             require_marks(message);
         arrivals->last = bench_now();
+        /* Or the next message in this memory would pass without having arrived. */
+        size_t count;
+        for (const ferry_tensor *tensor = ferry_tensors(message, &count); count--; tensor++)
+            set_mark(tensor, 0);
         ferry_release(message, NULL);
         arrivals->count++;
     }
@@ -59,8 +63,6 @@ static void await_arrivals(uint64_t in_flight)
 static void send_tensors(void)
 {
     ferry_message *draft = draft_for(&tensors, FERRY_HOST);
-    if (arrivals->is_checked)
-        ((char *)bench_payload(draft))[tensors.items->bytes - 1] = 0;
     MUST(ferry_fill(draft, tensors.items, tensors.count, stream));
     ferry_send_options gift = {.size = sizeof gift, .flags = FERRY_SEND_GIFT};
     MUST(ferry_post(sender, draft, &gift, stream, FERRY_FOREVER, NULL));
@@ -290,14 +292,16 @@ static ferry_receiver *far_receiver;
 
 static double send_far(void *draft)
 {
+    static char mark;
     ferry_message *message;
     size_t count;
+    set_mark(ferry_tensors(draft, &count), ++mark);
     double began = bench_now();
     MUST(ferry_send(sender, draft, NULL, FERRY_FOREVER));
     MUST(ferry_recv(far_receiver, FERRY_FOREVER, &message));
     double seconds = bench_now() - began;
     REQUIRE(ferry_tensors(message, &count)->device == ferry_tensors(draft, &count)->device);
-    require_marks(message);
+    REQUIRE(mark_of(ferry_tensors(message, &count)) == mark);
     ferry_release(message, NULL);
     MUST(ferry_reclaim(draft, FERRY_FOREVER));
     return GIB / seconds / 1e9;

@@ -68,17 +68,30 @@ ferry_message *draft_for(const struct tensors *tensors, ferry_device pool)
     return draft;
 }
 
+char mark_of(const ferry_tensor *tensor)
+{
+    const char *last = (const char *)tensor->data + tensor->bytes - 1;
+    if (tensor->device == FERRY_HOST)
+        return *last;
+    char mark = 0;
+    CUDA(cudaMemcpy(&mark, last, 1, cudaMemcpyDeviceToHost));
+    return mark;
+}
+
+void set_mark(const ferry_tensor *tensor, char mark)
+{
+    char *last = (char *)tensor->data + tensor->bytes - 1;
+    if (tensor->device == FERRY_HOST) {
+        *last = mark;
+        return;
+    }
+    CUDA(cudaMemset(last, mark, 1));
+    CUDA(cudaDeviceSynchronize());
+}
+
 void require_marks(const ferry_message *message)
 {
     size_t count;
-    const ferry_tensor *tensor = ferry_tensors(message, &count);
-    for (; count--; tensor++) {
-        const char *last = (const char *)tensor->data + tensor->bytes - 1;
-        char mark = 0;
-        if (tensor->device == FERRY_HOST)
-            mark = *last;
-        else
-            CUDA(cudaMemcpy(&mark, last, 1, cudaMemcpyDeviceToHost));
-        REQUIRE(mark == MARK);
-    }
+    for (const ferry_tensor *tensor = ferry_tensors(message, &count); count--; tensor++)
+        REQUIRE(mark_of(tensor) == MARK);
 }

@@ -39,5 +39,9 @@ void tensors_add(struct tensors *tensors, size_t bytes);
 struct tensors tensors_of(size_t count, size_t bytes);
 ferry_message *draft_for(const struct tensors *tensors, ferry_device pool);
 
+/** A tensor's last byte. */
+char mark_of(const ferry_tensor *tensor);
+void set_mark(const ferry_tensor *tensor, char mark);
+
 /** Fail unless each tensor of the message ends in MARK. */
 void require_marks(const ferry_message *message);

@@ -100,11 +100,12 @@ class Views:
         """
         native, from_dlpack = self._native, torch_importer()
         deadline = _native.deadline(timeout)
-        which = _native.WRITABLE_HOST
+        # Host tensors that go to a GPU stay in the pool, which the bus reads at its full rate.
+        which = _native.WRITABLE_HOST if device is None or DEVICES[device] == HOST else 0
         gpu = native.gpu()
         if gpu != HOST and (device is None or DEVICES[device] != HOST):
             native.set_stream(torch_stream(gpu), None)
-            which = which if readonly else _BOTH
+            which |= 0 if readonly else _native.WRITABLE_GPU
         if native.make_writable(which, deadline, SLICE_NS) is None:
             retry(native.make_writable, deadline, which)
         views, metadata = native.views(from_dlpack) if device is None else (None, b"")
