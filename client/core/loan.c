@@ -118,12 +118,6 @@ void loans_reap(struct endpoint *endpoint)
     }
 }
 
-void loans_reap_if_due(struct endpoint *endpoint)
-{
-    if (endpoint->unreaped_bytes >= REAP_BYTES)
-        loans_reap(endpoint);
-}
-
 void loans_reap_all(ferry_client *client)
 {
     list_each (node, &client->lenders) {
@@ -216,6 +210,13 @@ ferry_ticket *loan_publish(struct endpoint *endpoint, ferry_message *draft, stru
         client->gpu_sends++;
     }
     return ticket;
+}
+
+void loan_prepare_next(struct endpoint *endpoint)
+{
+    if (endpoint->unreaped_bytes >= REAP_BYTES)
+        loans_reap(endpoint);
+    heap_warm(&endpoint->port->client->heap);
 }
 
 struct deferral {

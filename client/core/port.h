@@ -158,15 +158,16 @@ int loan_reserve(struct endpoint *endpoint);
 ferry_ticket *loan_publish(struct endpoint *endpoint, ferry_message *draft, struct slot_body body,
                            bool is_ready);
 
+/** After loan_publish(), while the reader is busy: do now what would delay the next message. This
+ * may end loans, and free their tickets unless those are held. */
+void loan_prepare_next(struct endpoint *endpoint);
+
 /** Not locked. Make a published message ready once `stream` and its copies have finished. */
 int loan_defer(struct endpoint *endpoint, ferry_message *draft, uint64_t token, void *stream);
 
 /** Take back what has been released, and collect replies. Call endpoint_tidy() next. */
 void loans_reap(struct endpoint *endpoint);
 void loans_reap_all(ferry_client *client);
-
-/** Reap if enough has been sent. Do it after a send, whose reader is then busy, and not before. */
-void loans_reap_if_due(struct endpoint *endpoint);
 
 /** Reap a few endpoints in turn, so that closed ports go even if nothing is ever allocated. */
 void loans_reap_some(ferry_client *client);

@@ -318,7 +318,7 @@ int ferry_post(ferry_sender *sender, ferry_message *draft, const ferry_send_opti
         loan->is_held = true;
         client->references++;
     }
-    loans_reap_if_due(endpoint);
+    loan_prepare_next(endpoint);
     if (is_gift && is_ready)
         message_let_go(draft);
     client_unlock(client);
@@ -367,7 +367,7 @@ int ferry_reply(ferry_message *request, ferry_message *reply, void *stream, int6
         struct slot_body body = {.number = request->token, .parts = 1};
         token = loan_publish(endpoint, reply, body, is_ready)->token;
         message_settle(request, OUTCOME_REPLIED);
-        loans_reap_if_due(endpoint);
+        loan_prepare_next(endpoint);
     }
     client_unlock(client);
     return code || is_ready ? code : loan_defer(endpoint, reply, token, stream);

@@ -97,12 +97,6 @@ static int spin_politely(ferry_wait_item *items, size_t count, int64_t budget, i
 
 static int spin_busily(ferry_wait_item *items, size_t count, int64_t budget, int64_t deadline)
 {
-    /* Whoever waits here is likely to answer, and has nothing better to do meanwhile. */
-    ferry_client *client = client_of(items);
-    client_lock(client);
-    heap_warm(&client->heap);
-    client_unlock(client);
-
     for (int64_t start = 0, now = 0; now - start < budget && now < deadline;) {
         for (int i = 0; i < (count > 1 ? 1 : 32); i++) {
             relax();
