@@ -127,20 +127,20 @@ void device_leave(CUstreamCaptureMode entered)
     cuda.cuCtxPopCurrent(NULL);
 }
 
-int gpu_own_stream(ferry_client *client, ferry_device number, void **stream)
+int gpu_own_stream(ferry_client *client, ferry_device device, void **stream)
 {
     struct gpu *gpu;
-    struct device *device;
+    struct device *opened;
     int status = gpu_of(client, &gpu);
-    if (status || (status = device_open(gpu, number - 1, &device)))
+    if (status || (status = device_open(gpu, device - 1, &opened)))
         return status;
     CUresult result = CUDA_SUCCESS;
-    CUstreamCaptureMode entered = device_enter(device);
+    CUstreamCaptureMode entered = device_enter(opened);
     pthread_mutex_lock(&gpu->lock);
-    if (!device->own_stream)
-        result = cuda.cuStreamCreateWithPriority(&device->own_stream, CU_STREAM_NON_BLOCKING,
+    if (!opened->own_stream)
+        result = cuda.cuStreamCreateWithPriority(&opened->own_stream, CU_STREAM_NON_BLOCKING,
                                                  HIGHEST_PRIORITY);
-    *stream = device->own_stream;
+    *stream = opened->own_stream;
     pthread_mutex_unlock(&gpu->lock);
     device_leave(entered);
     return result ? fail_cuda(result, "create a stream") : 0;
