@@ -406,8 +406,9 @@ void core_link_up(struct link *link, void *transport, const struct peer_identity
     link->backoff = 0;
     /* Brokers that dialled each other at once settle on one link, where receipts can share frames.
      * If they should disagree they use both, which is merely slower. */
+    bool have_crossed = rival && link->target[0] && !rival->target[0];
     bool gives_way =
-        rival && (rival->is_used_by_peer || core->self.incarnation > peer->incarnation);
+        have_crossed && (rival->is_used_by_peer || core->self.incarnation > peer->incarnation);
     if (gives_way) {
         list_remove(&link->node);
         list_append(&core->links, &link->node);

@@ -175,23 +175,23 @@ static int open_paths(struct transport *transport, const struct control_message 
         .peer_name = transport->peer->name,
         .local = transport->local,
         .remote = transport->remote,
+        .packet_bytes = MIN(ours->packet_bytes, theirs->packet_bytes),
         .rail_count = MIN(ours->rail_count, theirs->rail_count),
         .nic_count = MIN(ours->nic_count, theirs->nic_count),
         .remote_region_count = (unsigned)(message->tail_bytes / sizeof(struct remote_region)),
         .has_dialled = transport->has_dialled,
         .events = &events,
         .context = transport};
+    hello_pair_rails(ours, theirs, agreed.rails);
     if (tls_token(&transport->tls, &agreed.token) < 0)
         return -EIO;
-    agreed.stream = transport->stream =
-        stream_create(agreed.token, MIN(ours->packet_bytes, theirs->packet_bytes), traffic);
+    agreed.stream = transport->stream = stream_create(agreed.token, agreed.packet_bytes, traffic);
     agreed.route = transport->route =
         route_create(&(struct route_options){.fabric = &host->fabric,
                                              .stream = agreed.stream,
                                              .traffic = traffic,
                                              .regions = message->tail,
                                              .region_count = agreed.remote_region_count,
-                                             .rail_count = agreed.rail_count,
                                              .is_peer_polled = theirs->flags & HELLO_POLLED,
                                              .fail = fail,
                                              .context = transport});

@@ -9,6 +9,7 @@
 #include <limits.h>
 #include <netdb.h>
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -17,6 +18,9 @@
 #include "broker/io/links.h"
 
 #define HOST_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_:%"
+#define LOOKUPS_MAX 256 /* one that hangs keeps its thread, however often it is abandoned */
+
+static atomic_uint lookup_count;
 
 struct lookup {
     int answer;
@@ -159,6 +163,7 @@ static void *look_up(void *context)
     int fd = lookup->answer;
     free(lookup);
     answer(fd, &resolved);
+    lookup_count--;
     return NULL;
 }
 
@@ -171,11 +176,13 @@ static int start_thread(int fd, const char *target, const char *folder)
     snprintf(lookup->target, sizeof lookup->target, "%s", target);
     snprintf(lookup->folder, sizeof lookup->folder, "%s", folder ? folder : "");
     pthread_t thread;
+    lookup_count++;
     int error = pthread_create(&thread, NULL, look_up, lookup);
     if (error)
         free(lookup);
     else
         pthread_detach(thread);
+    lookup_count -= error != 0;
     return -error;
 }
 
@@ -184,11 +191,15 @@ int resolve_start(const char *target, const char *folder)
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return -errno;
-    struct resolved numeric = {0};
+    struct resolved at_once = {0};
     if (!folder)
-        resolve(target, AI_NUMERICHOST, &numeric);
-    if (numeric.count) {
-        answer(ends[1], &numeric);
+        resolve(target, AI_NUMERICHOST, &at_once);
+    if (at_once.count || lookup_count >= LOOKUPS_MAX) {
+        explain(&at_once.failure, 0,
+                "%d earlier lookups have not ended; check DNS and "
+                "fabric.rendezvous",
+                LOOKUPS_MAX);
+        answer(ends[1], &at_once);
         return ends[0];
     }
     int rc = start_thread(ends[1], target, folder);

@@ -83,6 +83,19 @@ int control_parse(const void *data, size_t bytes, struct control_message *messag
     return (int)(sizeof header + header.bytes);
 }
 
+void hello_pair_rails(const struct hello *ours, const struct hello *theirs,
+                      uint8_t rails[RAILS_MAX])
+{
+    uint32_t matched = 0;
+    if (theirs->nic_count < ours->nic_count && ours->rail_count == ours->nic_count &&
+        theirs->rail_count == theirs->nic_count)
+        for (uint8_t nic = 0; nic < ours->nic_count && matched < theirs->nic_count; nic++)
+            if (ours->nic_names[nic] == theirs->nic_names[matched])
+                rails[matched++] = nic;
+    for (uint8_t rail = 0; matched != theirs->nic_count && rail < RAILS_MAX; rail++)
+        rails[rail] = rail;
+}
+
 int control_write(struct fifo *output, enum control_type type, const void *body, size_t body_bytes,
                   const void *tail, size_t tail_bytes)
 {

@@ -28,6 +28,7 @@ struct hello {
     uint32_t packet_bytes, reserved;
     int64_t heartbeat_ns;
     char provider[16];
+    uint32_t nic_names[RAILS_MAX]; /* hashed */
     struct peer_identity identity;
 };
 
@@ -35,7 +36,7 @@ struct goodbye {
     char reason[512];
 };
 
-_Static_assert(sizeof(struct hello) == 568 && sizeof(struct remote_region) == 272, "wire layout");
+_Static_assert(sizeof(struct hello) == 696 && sizeof(struct remote_region) == 272, "wire layout");
 _Static_assert(sizeof(struct path_offer) == 144 && sizeof(struct receipt) == 16, "wire layout");
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "structs are sent as they are");
 
@@ -54,6 +55,11 @@ struct control_message {
 /** Check the first message in these bytes. Returns its length, 0 if more must come, or -EPROTO. */
 int control_parse(const void *data, size_t bytes, struct control_message *message,
                   struct reason *reason);
+
+/** Which of our rails meets each of the link's. They pair up in order, unless the peer merely
+ * lacks some of our NICs, as when one was down at its start; then we leave those out. */
+void hello_pair_rails(const struct hello *ours, const struct hello *theirs,
+                      uint8_t rails[RAILS_MAX]);
 
 int control_write(struct fifo *output, enum control_type type, const void *body, size_t body_bytes,
                   const void *tail, size_t tail_bytes);

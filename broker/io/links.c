@@ -103,6 +103,10 @@ static int set_up(struct links *links, struct loop *loop, const struct links_con
     hello->flags |= host->fabric.is_polled ? HELLO_POLLED : 0;
     hello->rail_count = host->fabric.rail_count;
     hello->nic_count = host->fabric.provider.nic_count;
+    for (unsigned i = 0; i < hello->nic_count; i++) {
+        const char *name = host->fabric.provider.nics[i].name;
+        HASH_VALUE(name, strlen(name), hello->nic_names[i]);
+    }
     hello->packet_bytes = host->fabric.provider.packet_bytes;
     hello->heartbeat_ns = settings.peer_timeout / HEARTBEATS_PER_TIMEOUT;
     snprintf(hello->provider, sizeof hello->provider, "%s", host->fabric.provider.name);

@@ -4,6 +4,7 @@
 #include <rdma/fi_cm.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/param.h>
 
 #define REAP_BATCH 64
 
@@ -65,7 +66,9 @@ int endpoint_open(struct endpoint *endpoint, const struct endpoint_options *opti
         .domain = options->shared_domain ? options->shared_domain : &endpoint->own_domain,
         .peer = FI_ADDR_NOTAVAIL,
         .fd = -1,
-        .greeting = {.sent = options->token, .speaks_first = options->speaks_first}};
+        .greeting = {.sent = {options->token},
+                     .bytes = MIN(options->packet_bytes, GREETING_BYTES_MAX),
+                     .speaks_first = options->speaks_first}};
     int rc = options->shared_domain
                  ? 0
                  : domain_open(endpoint->domain, options->nic, options->address, reason);
@@ -85,8 +88,9 @@ int endpoint_open(struct endpoint *endpoint, const struct endpoint_options *opti
         options->provider->reaches_gpus && forbid_cuda_calls(endpoint) == -FI_EOPNOTSUPP;
     if ((rc = fi_enable(endpoint->ep)) < 0)
         return explain_call(reason, rc, "fi_enable");
-    return domain_register_buffer(endpoint->domain, &endpoint->greeting.sent, 2 * sizeof(uint64_t),
-                                  &endpoint->greeting.mr, reason);
+    return domain_register_buffer(endpoint->domain, endpoint->greeting.sent,
+                                  2 * sizeof endpoint->greeting.sent, &endpoint->greeting.mr,
+                                  reason);
 }
 
 void endpoint_stop(struct endpoint *endpoint)
@@ -152,15 +156,15 @@ static bool greet(struct endpoint *endpoint)
     if (!greeting->is_listening && !greeting->has_heard)
         greeting->is_listening =
             endpoint_posted(endpoint,
-                            fi_recv(endpoint->ep, &greeting->received, sizeof greeting->received,
-                                    descriptor, FI_ADDR_UNSPEC, &greeting->receiving),
+                            fi_recv(endpoint->ep, greeting->received, greeting->bytes, descriptor,
+                                    FI_ADDR_UNSPEC, &greeting->receiving),
                             "fi_recv");
     if (!greeting->has_spoken && endpoint->peer != FI_ADDR_NOTAVAIL &&
         (greeting->speaks_first || greeting->has_heard))
         greeting->has_spoken =
             endpoint_posted(endpoint,
-                            fi_send(endpoint->ep, &greeting->sent, sizeof greeting->sent,
-                                    descriptor, endpoint->peer, &greeting->sending),
+                            fi_send(endpoint->ep, greeting->sent, greeting->bytes, descriptor,
+                                    endpoint->peer, &greeting->sending),
                             "fi_send");
     if (!greeting->has_heard || !greeting->has_spoken)
         return false;
@@ -192,7 +196,8 @@ static bool reap(struct endpoint *endpoint)
         struct operation *operation = entries[i].op_context;
         if (operation == &endpoint->greeting.receiving) {
             endpoint->greeting.is_listening = false;
-            endpoint->greeting.has_heard = endpoint->greeting.received == endpoint->greeting.sent;
+            endpoint->greeting.has_heard =
+                endpoint->greeting.received[0] == endpoint->greeting.sent[0];
         } else if (operation != &endpoint->greeting.sending) {
             endpoint->calls->complete(endpoint->user, operation, entries[i].len);
         }

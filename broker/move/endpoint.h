@@ -14,6 +14,8 @@
 
 #define ENDPOINT_NAME_MAX 128
 #define ENDPOINT_DEPTH 256 /* operations in each direction */
+/* More than a jumbo frame, so that a path which loses full-sized packets never becomes ready. */
+#define GREETING_BYTES_MAX 9216
 
 enum endpoint_state { ENDPOINT_GREETING, ENDPOINT_READY, ENDPOINT_FAILED };
 
@@ -35,6 +37,7 @@ struct endpoint_options {
     struct domain *shared_domain;    /* or NULL, for one of its own */
     const union ip_address *address; /* to bind, on TCP */
     uint64_t token;
+    uint32_t packet_bytes; /* that both sides can take */
     bool speaks_first;
 };
 
@@ -57,7 +60,8 @@ struct endpoint {
 
     struct {
         struct operation sending, receiving;
-        uint64_t sent, received;
+        uint64_t sent[GREETING_BYTES_MAX / 8], received[GREETING_BYTES_MAX / 8]; /* token first */
+        size_t bytes;
         struct fid_mr *mr;
         bool speaks_first, is_listening, has_heard, has_spoken;
     } greeting;

@@ -31,7 +31,7 @@ struct paths {
 
 static unsigned rail_of(const struct path *path)
 {
-    return path->index - 1;
+    return path->paths->link.rails[path->index - 1];
 }
 
 static struct worker *worker_of(const struct path *path)
@@ -43,8 +43,9 @@ static struct worker *worker_of(const struct path *path)
 static const struct nic *nic_of(const struct path *path)
 {
     const struct paths_options *link = &path->paths->link;
-    unsigned nic = path->index == STREAM_PATH ? (path->generation - 1) % link->nic_count
-                                              : fabric_nic_of_rail(link->fabric, rail_of(path));
+    unsigned nic = path->index == STREAM_PATH
+                       ? link->rails[(path->generation - 1) % link->nic_count]
+                       : fabric_nic_of_rail(link->fabric, rail_of(path));
     return &link->fabric->provider.nics[nic];
 }
 
@@ -106,8 +107,10 @@ static int open_endpoint(struct path *path, struct path_offer *offer, struct rea
     struct fabric *fabric = link->fabric;
     struct endpoint *endpoint = &path->endpoint;
     bool is_rail = path->index != STREAM_PATH;
-    struct endpoint_options options = {
-        .nic = nic_of(path), .token = link->token, .speaks_first = link->has_dialled};
+    struct endpoint_options options = {.nic = nic_of(path),
+                                       .token = link->token,
+                                       .packet_bytes = link->packet_bytes,
+                                       .speaks_first = link->has_dialled};
     if (is_rail && fabric->provider.pins_memory)
         options.shared_domain = &fabric->domains[rail_of(path)];
     size_t name_bytes = sizeof offer->name;
@@ -194,6 +197,9 @@ static void on_report(void *owner)
     }
     if (path->is_lost)
         log_info("rail %u to %s works again", rail_of(path), link->peer_name);
+    if (!path->is_ready && path->index == STREAM_PATH && path->generation > 1)
+        log_warning("small messages to %s now go through NIC %s, because their path failed",
+                    link->peer_name, nic_of(path)->name);
     if (!path->is_ready)
         path->stalled_checks = 0;
     path->is_lost = false;
@@ -255,7 +261,9 @@ static void check_path(struct path *path)
     struct paths *paths = path->paths;
     path->stalled_checks = path->is_open && is_stalled(path) ? path->stalled_checks + 1 : 0;
     if (path->stalled_checks == STALLED_CHECKS_MAX)
-        recover_path(path, "no answer; see that fabric.data_ports are open and the NICs connected");
+        recover_path(path,
+                     "no answer; see that fabric.data_ports are open, the NICs connected, and the "
+                     "MTU the same all the way");
     if (path->is_open)
         return;
     /* Only now is it clear that the rail failed alone, and not with the whole peer. */

@@ -1,9 +1,9 @@
 /* broker/move/paths.h: the endpoints of one link, and their renewal when they fail.
  *
  * A path is an endpoint on each side. Path 0 carries the stream, on the conductor's thread, and
- * path 1 + i is rail i. Either side may close its end and offer a new one with a higher generation;
- * the other then does the same. Each generation of path 0 takes the next NIC. Offers travel on the
- * control connection. Everything here belongs to the conductor. */
+ * path 1 + i is the link's rail i. Either side may close its end and offer a new one with a higher
+ * generation; the other then does the same. Each generation of path 0 takes the next NIC. Offers
+ * travel on the control connection. Everything here belongs to the conductor. */
 #pragma once
 #include "broker/move/route_setup.h"
 
@@ -35,7 +35,9 @@ struct paths_options {
     const char *peer_name;
     union ip_address local, remote; /* of the control connection */
     uint64_t token;
+    uint32_t packet_bytes;
     unsigned rail_count, nic_count, remote_region_count;
+    uint8_t rails[RAILS_MAX]; /* which of the fabric's each of the link's rails is */
     bool has_dialled;
     const struct paths_events *events;
     void *context;

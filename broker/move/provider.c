@@ -12,6 +12,8 @@
 #define OLDEST_VERSION FI_VERSION(1, 17)
 /* From here on "net" is called "tcp", and EFA uses its device's RDMA without being asked. */
 #define NATIVE_TCP_VERSION FI_VERSION(1, 18)
+/* Before it, EFA makes all memory remotely writable, and fi_close() waits for a dead peer. */
+#define SAFE_EFA_VERSION FI_VERSION(2, 5)
 
 struct libfabric libfabric;
 
@@ -249,13 +251,14 @@ int provider_open(struct provider *provider, const char *name, const char *names
                   struct reason *reason)
 {
     bool is_tcp = strcmp(name, "tcp") == 0, is_verbs = strcmp(name, "verbs") == 0;
+    bool is_efa = strcmp(name, "efa") == 0;
     bool is_net = is_tcp && libfabric.version < NATIVE_TCP_VERSION;
     const char *provider_name = is_net ? "net" : is_verbs ? "verbs;ofi_rxm" : name;
     *provider = (struct provider){.name = name,
                                   .is_tcp = is_tcp,
                                   .follows_route = is_tcp && !names,
                                   .needs_wait_set = is_net,
-                                  .must_be_polled = strcmp(name, "efa") == 0,
+                                  .must_be_polled = is_efa,
                                   .packet_bytes = is_tcp     ? 16384
                                                   : is_verbs ? rxm_eager_bytes()
                                                              : 8192};
@@ -266,7 +269,13 @@ int provider_open(struct provider *provider, const char *name, const char *names
         return explain(reason, -ENODEV, "libfabric finds no device for it");
     if (rc < 0)
         return explain_call(reason, rc, "fi_getinfo");
-    rc = name_nics(provider, list, provider_name, names, reason);
+    if (is_efa && libfabric.version < SAFE_EFA_VERSION)
+        rc = explain(reason, -ELIBBAD,
+                     "libfabric %u.%u lets peers write to pools, and hangs when one dies; install "
+                     "2.5 or later, and name it with fabric.library",
+                     FI_MAJOR(libfabric.version), FI_MINOR(libfabric.version));
+    else
+        rc = name_nics(provider, list, provider_name, names, reason);
     for (unsigned i = 0; i < provider->nic_count && rc == 0; i++)
         rc = open_nic(provider, &provider->nics[i], list, provider_name, reason);
     libfabric.freeinfo(list);

@@ -36,7 +36,7 @@ struct provider {
     bool follows_route; /* no NIC is named: data takes the way of the control connection */
     bool pins_memory, reaches_gpus;
     bool needs_wait_set; /* its fi_trywait() does not clear the descriptor */
-    /* EFA has a descriptor from libfabric 2.5, but only fi_cq_sread() clears and re-arms it, and it
+    /* EFA has a descriptor, but only fi_cq_sread() clears and re-arms it, and it
      * does not fire when a refused packet is due to be sent again. */
     bool must_be_polled;
 };

@@ -109,7 +109,7 @@ static int choose_rail(const struct route *route, uint32_t near_nics)
 {
     int best = -1;
     uint64_t best_cost = UINT64_MAX;
-    for (unsigned i = 0; i < route->link.rail_count; i++) {
+    for (unsigned i = 0; i < route->link.fabric->rail_count; i++) {
         bool is_near = near_nics >> fabric_nic_of_rail(route->link.fabric, i) & 1;
         uint64_t cost = route->loads[i] + (is_near ? 0 : FAR_NIC_HANDICAP);
         if (route->rails[i] && route->loads[i] < RAIL_WINDOW && cost < best_cost) {

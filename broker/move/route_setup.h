@@ -18,7 +18,7 @@ struct route_options {
     struct stream *stream;
     struct traffic *traffic;
     const struct remote_region *regions;
-    unsigned region_count, rail_count;
+    unsigned region_count;
     bool is_peer_polled;
     /** The link cannot go on. It must not end before this returns. */
     void (*fail)(void *context, const char *reason);

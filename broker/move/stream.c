@@ -8,7 +8,7 @@
 
 #include "broker/move/worker.h"
 
-#define WINDOW 32
+#define WINDOW 16
 #define RECEIPT_EVERY (WINDOW / 4)
 #define RECEIVES (WINDOW + WINDOW / RECEIPT_EVERY) /* with room for the bare receipts */
 #define BUFFERS (WINDOW + 1 + RECEIVES)

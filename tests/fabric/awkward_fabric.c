@@ -7,7 +7,8 @@
  *   reorder      some reads land long after later ones, and completions come back to front
  *   small        the largest message is 8 KiB, and a read has one piece
  *   short        four operations in each direction, and sometimes fewer
- *   descriptors  registered local buffers, virtual addresses and committed pages are required */
+ *   descriptors  registered local buffers, virtual addresses and committed pages are required
+ *   stale        each send follows its own beginning under another token, as of an earlier link */
 #include <dlfcn.h>
 #include <pthread.h>
 #include <rdma/fi_domain.h>
@@ -116,6 +117,12 @@ static ssize_t send_message(struct fid_ep *ep, const void *buffer, size_t bytes,
 {
     struct queue *queue = ep->fid.context;
     check_buffer(buffer, bytes, descriptor);
+    if (is_forced("stale") && bytes >= 64) {
+        uint64_t beginning[8];
+        memcpy(beginning, buffer, sizeof beginning);
+        beginning[0]++;
+        real_msg->inject(ep, beginning, sizeof beginning, peer);
+    }
     ssize_t rc =
         is_full(queue) ? -FI_EAGAIN : real_msg->send(ep, buffer, bytes, descriptor, peer, context);
     queue->sending += rc == 0;

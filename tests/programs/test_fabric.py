@@ -9,6 +9,7 @@ import signal
 import socket
 import struct
 import subprocess
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -203,19 +204,21 @@ def test_a_lookup_that_hangs_holds_nothing_else_up(start, tmp_path):
     carry(near, far, "far")
 
 
-def test_brokers_may_dial_each_other_at_the_same_moment(start, spawn):
-    pair = start("a"), start("b")
-    for broker in pair:
+def test_brokers_may_dial_each_other_at_the_same_moment(start):
+    a, b = start("a"), start("b")
+    for broker in a, b:
         broker.process.send_signal(signal.SIGSTOP)
-    pings = [
-        spawn(["ferry", "stats", "--timeout", SOON, other.address], env=broker.env)
-        for broker, other in (pair, pair[::-1])
-    ]
-    for broker in pair:
-        broker.process.send_signal(signal.SIGCONT)
-    assert [ping.wait(SOON) for ping in pings] == [0, 0]
-    carry(*pair)
-    carry(*pair[::-1])
+    with ThreadPoolExecutor() as threads:
+        pings = [threads.submit(x.client.ping, y.address, SOON) for x, y in ((a, b), (b, a))]
+        wait(pings, 0.3)  # for both requests to be waiting when the brokers wake
+        for broker in a, b:
+            broker.process.send_signal(signal.SIGCONT)
+        for ping in pings:
+            ping.result()
+    carry(a, b)
+    carry(b, a)
+    assert peer(a.client, "b")["links"] <= 2
+    assert "is down" not in a.log + b.log
 
 
 def test_an_unknown_name_is_refused_at_once_with_the_fix(start):
@@ -232,6 +235,15 @@ def test_another_key_is_refused_and_both_logs_say_why(start, tmp_path):
     assert "another key" in refusal(near, far.address)
     wait_until(lambda: re.search("refused a connection from 127.0.0.1.*another key", far.log))
     assert far.client.stats()["peers"] == []
+
+
+def test_packets_with_another_links_token_are_dropped(build):
+    run_program(
+        build / "bin/links_test",
+        FERRY_TEST_LIBRARY=str(build / "lib/libawkward_fabric.so"),
+        AWKWARD_FABRIC="stale",
+        FERRY_TEST_FILTER="frames_arrive*",
+    )
 
 
 def test_strangers_are_told_nothing_and_hold_nobody_up(start):
@@ -345,6 +357,11 @@ def test_64_links_fit_in_256_mib(start, tmp_path, rails):
         (tmp_path / f"name{i}").write_text(far.address)
         senders.append(hub.client.sender(f"queue/q@name{i}", timeout=SOON))
     assert peer(hub.client, "far")["links"] == 64
+    for i, sender in enumerate(senders):  # through every packet buffer, both ways
+        with hub.client.receiver(f"queue/q@name{i}", prefetch=16, timeout=SOON) as receiver:
+            for _ in range(16):
+                sender.send({"data": pattern(40_000)}, SOON)
+            assert all(holds(receiver.recv(SOON), 40_000) for _ in range(16))
     wait_until(lambda: peer(hub.client, "far")["rails_up"] == rails, "every rail")
     added, opened = resident_bytes(hub) - before, len(list(descriptors.iterdir())) - open_before
     print(

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import re
 import time
 
 import pytest
@@ -102,16 +103,17 @@ def test_one_port_serves_ipv4_and_ipv6(hosts):
         assert holds(receiver.recv(SOON), MIB)
 
 
-def test_closed_data_ports_are_named_as_the_cause(hosts):
+@pytest.mark.parametrize("packets", ["", "meta length gt 1000"], ids=["all", "large"])
+def test_closed_data_ports_or_a_wrong_mtu_are_named_as_the_cause(hosts, packets):
     near, far = hosts(2, fabric=QUICK)
-    far.drop(f"tcp dport != {PORT}")
+    far.drop(f"tcp dport != {PORT} {packets}")
 
     def error():
         with pytest.raises((tensorferry.Error, TimeoutError)):
             near.client.ping("h1", 0.5)
         return peer(near.client, "h1")["last_error"]
 
-    assert "fabric.data_ports" in wait_until(error, "the dial to fail")
+    assert re.search("fabric.data_ports.*MTU", wait_until(error, "the dial to fail"))
 
 
 def test_a_peer_that_fills_the_wire_for_many_timeouts_stays_up_and_answers(hosts):
@@ -151,9 +153,37 @@ def test_two_nics_share_the_bytes_and_one_finishes_alone(hosts, threads):
     sender.send({"data": pattern(32 * MIB, 1)}, SOON)
     assert holds(receiver.recv(SOON), 32 * MIB, 1)
     assert "rail 0 to h0 failed on NIC rail0" in far.broker.log
+    assert "small messages to h0 now go through NIC rail1" in far.broker.log
     assert "is down" not in far.broker.log
     far.heal()
     wait_until(lambda: peer(far.client, "h0")["rails_up"] == 2, "the rail to return")
+
+
+def test_a_rail_that_loses_large_packets_is_left_out(hosts):
+    near, far = hosts(2, fabric=f"{QUICK}nics = rail0, rail1\n", rails=2)
+    far.drop("iifname rail1 meta length gt 1000")
+    receiver = far.client.receiver("mailbox/box")
+    sender = near.client.sender("mailbox/box@h1", timeout=SOON)
+    wait_until(lambda: re.search("rail 1 to h0 failed.*MTU", far.broker.log), "the rail to fail")
+    for seed in range(3):
+        sender.send({"data": pattern(8 * MIB, seed)}, SOON)
+        assert holds(receiver.recv(SOON), 8 * MIB, seed)
+    assert peer(far.client, "h0")["rails_up"] == 1
+    assert "works again" not in far.broker.log
+
+
+def test_a_host_that_lacks_the_first_nic_is_met_on_the_second(hosts):
+    near, far = hosts(2, fabric="nics = rail0, rail1\n", rails=2)
+    far.broker.stop()
+    far.broker.config.write_text(far.broker.config.read_text().replace("rail0, ", ""))
+    far.broker.start()
+    near.drop(f"ip daddr 10.77.0.1 tcp dport != {PORT}")
+    with tensorferry.connect(far.broker.socket) as client:
+        sender = client.sender("mailbox/box@h0", timeout=SOON)
+        receiver = near.client.receiver("mailbox/box")
+        sender.send({"data": pattern(8 * MIB)}, SOON)
+        assert holds(receiver.recv(SOON), 8 * MIB)
+    assert far.sent_bytes(1) > 8 * MIB
 
 
 def test_with_three_hosts_the_payload_crosses_the_network_once(hosts):

@@ -298,9 +298,11 @@ static void zeromq_receive(struct rally *rally)
 static void remote_bulk(void)
 {
     struct socket_feed plain = {.work = bulk};
-    struct ferry_feed ours = {.work = bulk};
+    struct ferry_feed ours = {.work = bulk}, single = {.work = bulk};
     struct bench_side baseline = socket_start(&plain);
     bench_compare("remote-bulk", "GB/s", ROUNDS, ferry_start(&ours, NULL, NULL), baseline, NULL);
+    bench_compare("remote-bulk-one-rail", "GB/s", ROUNDS, ferry_start(&single, NULL, "rails = 1"),
+                  baseline, "one connection, as the socket has");
 }
 
 static void compare_model(const char *name, const ferry_tensor *tensors, size_t count,
