@@ -59,7 +59,7 @@ typedef struct ferry_params_options {
     size_t size;
     const char *servers; /* NAME or NAME@BROKER, with commas between; alike on all trainers */
     uint32_t rank;       /* from 0 */
-    uint32_t trainers;   /* default 1 */
+    uint32_t world_size; /* how many trainers; default 1 */
     /** Asked ten times a second during a wait. A nonzero answer ends the wait with -EINTR. */
     int (*is_interrupted)(void *context);
     void *context;

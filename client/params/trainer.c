@@ -473,16 +473,16 @@ static int read_options(ferry_params_options *options, const ferry_params_option
     int rc = options_read(options, sizeof(*options), given);
     if (rc < 0)
         return rc;
-    if (!options->trainers)
-        options->trainers = 1;
+    if (!options->world_size)
+        options->world_size = 1;
     if (!options->servers)
         return fail(-EINVAL, "a trainer needs `servers`, as in \"ps0,ps1@node1\"");
-    if (options->trainers > FERRY_PARAMS_TRAINERS_MAX)
+    if (options->world_size > FERRY_PARAMS_TRAINERS_MAX)
         return fail(-EINVAL, "a job has at most %d trainers, not %u", FERRY_PARAMS_TRAINERS_MAX,
-                    options->trainers);
-    if (options->rank >= options->trainers)
+                    options->world_size);
+    if (options->rank >= options->world_size)
         return fail(-EINVAL, "rank %u is not among %u trainers: ranks begin at 0", options->rank,
-                    options->trainers);
+                    options->world_size);
     return 0;
 }
 
@@ -505,7 +505,7 @@ int ferry_params_join(ferry_client *client, const ferry_params_options *options,
         .client = client,
         .pid = getpid(),
         .identity = {PROTOCOL_VERSION, .token = token, .rank = settings.rank,
-                     .trainers = settings.trainers},
+                     .trainers = settings.world_size},
         .is_interrupted = settings.is_interrupted,
         .context = settings.context,
         .lock = PTHREAD_MUTEX_INITIALIZER,

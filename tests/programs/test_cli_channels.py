@@ -95,7 +95,7 @@ def test_a_message_that_keeps_failing_can_be_inspected_and_recovered(broker, tmp
 def test_a_follower_of_all_versions_misses_none(brokers, spawn, tmp_path):
     near, far = brokers.cluster(2)
     output = tmp_path / "v{version}"
-    command = ["ferry", "recv", "topic/t@b0", "--all", "--count", 3, "-o", output]
+    command = ["ferry", "recv", "topic/t@b0", "--all-versions", "--count", 3, "-o", output]
     follower = spawn(command, env=far.env, **PIPES)
     wait_until(lambda: channel(near, "topic/t").get("receivers"), "the follower")
     for step in (10, 20, 30):

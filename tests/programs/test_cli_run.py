@@ -12,7 +12,7 @@ import pytest
 from brokers import has_gpu, wait_until
 from models import MIB, contents, noise, ok, refused, write, write_raw
 
-RUN = ["ferry", "run", "--pool", "64MiB"]
+RUN = ["ferry", "run", "--host-pool", "64MiB"]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
 LAUNCHERS = ("SLURM_", "PET_", "MASTER_", "NODE_RANK", "GROUP_RANK")
 
@@ -138,7 +138,7 @@ def test_with_slurms_variables_a_finished_sender_waits_for_its_message_to_be_tak
         "ferry send queue/q@node-0 in -t 60 && touch sent",
     ]
     slurm = {**os.environ, "SLURM_JOB_ID": "81", "SLURM_STEP_ID": "0", "FERRY_KEY_FILE": str(key)}
-    command = [*RUN, "--address", "127.0.0.1", "--drain", 60, "sh", "-c"]
+    command = [*RUN, "--address", "127.0.0.1", "--drain-timeout", 60, "sh", "-c"]
     nodes = [spawn([*command, jobs[i]], env={**slurm, "SLURM_NODEID": str(i)}) for i in (1, 0)]
     assert [node.wait(120) for node in nodes] == [0, 0]
     assert contents(Path("out")) == contents(source)

@@ -45,7 +45,7 @@ WRONG_CALLS = {
     "recv queue/q -o f --follow": "put {n}",
     "recv topic/t -o f --dim 1": "needs --part",
     "run": "COMMAND",
-    "run --drain 1 -- true": "--key-file",
+    "run --drain-timeout 1 -- true": "--key-file",
     "bench --serve peer": "no BROKER",
 }
 

@@ -48,7 +48,7 @@ def terminal(broker, brokers):
 def test_stats_say_who_holds_the_memory_and_who_holds_up_a_channel(brokers, spawn, tmp_path):
     broker = brokers.start("[pool.host]\nsize = 64MiB\ncommit = at_start")
     follower = spawn(
-        ["ferry", "recv", "topic/t", "--all", "-f", "-o", tmp_path / "out"], env=broker.env
+        ["ferry", "recv", "topic/t", "--all-versions", "-f", "-o", tmp_path / "out"], env=broker.env
     )
     wait_until(lambda: channel(broker, "topic/t").get("receivers"), "the follower")
     follower.send_signal(signal.SIGSTOP)

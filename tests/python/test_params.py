@@ -250,7 +250,7 @@ def train_every_way(rank, digits, meeting):
                 train(model, optimizer, digits, range(2 + 2 * rank), rank, 2)
         return [parameter.detach() for parameter in model.parameters()]
 
-    with params.join(timeout=PATIENCE, pool="64MiB") as trainer:
+    with params.join(timeout=PATIENCE, host_pool="64MiB") as trainer:
         for options in DDP_OPTIONS:
             torch.testing.assert_close(run(trainer, options), run(None, options), msg=str(options))
         return trainer.client._socket
@@ -271,7 +271,7 @@ def test_torchrun_runs_the_example(broker, root):
 
 
 def outlive_rank_0(rank):
-    trainer = params.join(timeout=PATIENCE, pool="64MiB")
+    trainer = params.join(timeout=PATIENCE, host_pool="64MiB")
     with pytest.raises(tensorferry.Error, match=r"trainer[ -]0"):
         trainer.declare({"w": torch.ones(4)})  # Rank 0 may die before this has its answer.
         if rank == 0:
@@ -485,7 +485,7 @@ def train_on_the_gpu(rank, digits, servers_on, meeting):
 
     results = {"alone": train_alone(digits, "sgd", STEPS, "cuda")}
     torch.cuda.synchronize()
-    with params.join(device=servers_on, pool="256MiB", timeout=20) as trainer:
+    with params.join(device=servers_on, host_pool="256MiB", timeout=20) as trainer:
         for way, stream in ("hook", None), ("views", torch.cuda.Stream()), ("servers", None):
             with torch.cuda.stream(stream):
                 model = network(device="cuda")

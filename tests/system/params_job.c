@@ -52,7 +52,7 @@ static void train(void *argument)
     (void)argument;
     own_client = client_of(current->brokers[rank % 2], "trainer");
     ferry_params_options options = {sizeof options, current->server_list, rank,
-                                    .trainers = current->trainers};
+                                    .world_size = current->trainers};
     assert_ok(ferry_params_join(own_client, &options, SOON, &trainer));
     trainer_body();
     ferry_params_leave(trainer);

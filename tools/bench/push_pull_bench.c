@@ -217,7 +217,8 @@ static void ferry_trainer(void *argument)
                                       .dtype = FERRY_FLOAT32};
     }
     ferry_params_trainer *trainer;
-    ferry_params_options options = {sizeof options, server_list, seat->index, .trainers = PARTIES};
+    ferry_params_options options = {sizeof options, server_list, seat->index,
+                                    .world_size = PARTIES};
     MUST(ferry_params_join(client, &options, ferry_deadline(60), &trainer));
     MUST(ferry_params_declare(trainer, gradients, model.keys, NULL, ferry_deadline(60), NULL));
 

@@ -43,7 +43,7 @@ static struct work *queue;
 static void *join(void *argument)
 {
     struct member *member = argument;
-    ferry_params_options options = {sizeof options, "bench", member->rank, .trainers = TRAINERS};
+    ferry_params_options options = {sizeof options, "bench", member->rank, .world_size = TRAINERS};
     ferry_params_group_options group = {.size = sizeof group, .slice_bytes = member->slice_bytes};
     MUST(ferry_params_join(member->client, &options, ferry_deadline(30), &member->trainer));
     MUST(ferry_params_declare(member->trainer, member->gradients, KEYS, &group, ferry_deadline(30),

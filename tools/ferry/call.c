@@ -178,7 +178,7 @@ ferry_device call_device(const struct call *call, const char *flag)
 {
     const char *text = call_text(call, flag);
     int64_t ordinal;
-    if (!text || strcmp(text, "host") == 0)
+    if (!text || strcmp(text, "host") == 0 || strcmp(text, "cpu") == 0)
         return FERRY_HOST;
     if (strncmp(text, "cuda:", 5) != 0 || !scan_integer(text + 5, '\0', 0, INT16_MAX, &ordinal))
         call_refuse(call, "--%s takes host or cuda:N, not '%s'", flag, text);

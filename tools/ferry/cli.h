@@ -76,7 +76,7 @@ int64_t call_integer(const struct call *call, const char *flag, int64_t least, i
 double call_seconds(const struct call *call, const char *flag, double otherwise);
 uint64_t call_bytes(const struct call *call, const char *flag, uint64_t otherwise);
 
-/** "host", the default, or "cuda:N". */
+/** "host" (the default) or "cpu", or "cuda:N". */
 ferry_device call_device(const struct call *call, const char *flag);
 
 /** Reads INDEX/COUNT, and returns whether the flag was given. */

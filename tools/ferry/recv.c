@@ -139,7 +139,7 @@ static struct receiving read_flags(const struct call *call)
     bool is_topic = channel_is(receiving.channel, "topic");
     uint32_t part, parts;
     bool is_sliced = call_fraction(call, "part", &part, &parts);
-    settings_require_kind(call, "all", "topic");
+    settings_require_kind(call, "all-versions", "topic");
     if (!receiving.output)
         call_refuse(call, "recv needs --output FILE.safetensors");
     if (strcmp(receiving.output, "-") == 0)
@@ -155,7 +155,7 @@ static struct receiving read_flags(const struct call *call)
      * other hosts can fetch it. Nothing else gains from lying there. */
     if (!is_topic || is_sliced || call_has(call, "select") || call_has(call, "lazy"))
         receiving.options.flags |= FERRY_LAZY;
-    if (call_has(call, "all"))
+    if (call_has(call, "all-versions"))
         receiving.options.flags |= FERRY_ALL_VERSIONS;
     return receiving;
 }
@@ -191,7 +191,7 @@ const struct command recv_command = {
              "fail if no message comes for this long; by default, wait for ever", 't'},
             {"follow", NULL, "keep receiving, until a queue ends or a signal comes", 'f'},
             {"count", "N", "follow, and stop after N messages", 'n'},
-            {"all", NULL,
+            {"all-versions", NULL,
              "topic: take every version and make publishers wait, instead of skipping to the "
              "latest",
              0},

@@ -69,8 +69,8 @@ static void configure(const struct call *call, struct launch *broker, const stru
 {
     if (call_has(call, "config"))
         launch_add(broker, "--config", "%s", call_text(call, "config"));
-    if (call_has(call, "pool"))
-        launch_add(broker, "--set", "pool.host.size=%s", call_text(call, "pool"));
+    if (call_has(call, "host-pool"))
+        launch_add(broker, "--set", "pool.host.size=%s", call_text(call, "host-pool"));
     const char *name = node ? node->name : call_text(call, "name");
     if (name)
         launch_add(broker, "--set", "broker.name=%s", name);
@@ -81,7 +81,7 @@ static void configure(const struct call *call, struct launch *broker, const stru
         launch_add(broker, "--set", "fabric.key_file=%s", key_file);
         launch_add(broker, "--set", "fabric.rendezvous=%s", node->folder);
         launch_add(broker, "--set", "broker.drain_timeout=%.3fs",
-                   call_seconds(call, "drain", DRAIN_SECONDS));
+                   call_seconds(call, "drain-timeout", DRAIN_SECONDS));
     }
     int cursor = 0;
     for (const char *setting; (setting = call_next(call, "set", &cursor));)
@@ -127,7 +127,7 @@ static int run_job(const struct call *call, struct launch *broker, const sigset_
 
 static void check_flags(const struct call *call, const char *key_file)
 {
-    static const char *const for_clusters[] = {"rendezvous", "address", "drain"};
+    static const char *const for_clusters[] = {"rendezvous", "address", "drain-timeout"};
     for (size_t i = 0; i < COUNT_OF(for_clusters); i++)
         if (!key_file && call_has(call, for_clusters[i]))
             call_refuse(call, "--%s is for a job on several nodes, which needs --key-file",
@@ -135,8 +135,8 @@ static void check_flags(const struct call *call, const char *key_file)
     const char *name = call_text(call, "name");
     if (name && (!*name || *name == '.' || strchr(name, '/')))
         call_refuse(call, "--name takes letters, digits, dots and dashes, not '%s'", name);
-    call_bytes(call, "pool", 0);
-    call_seconds(call, "drain", 0);
+    call_bytes(call, "host-pool", 0);
+    call_seconds(call, "drain-timeout", 0);
 }
 
 static int run(const struct call *call)
@@ -180,7 +180,7 @@ const struct command run_command = {
                "other by those names. FERRY_BROKER tells the job its own.",
     .flags =
         (const struct flag[]){
-            {"pool", "SIZE", "of the host pool, such as 8GiB", 0},
+            {"host-pool", "SIZE", "of the host pool, such as 8GiB", 0},
             {"set", "SECTION.KEY=VALUE", "any setting of ferryd; may be repeated", 0},
             {"config", "FILE", "a configuration file for ferryd", 0},
             {"key-file", "FILE", "link up with the job's other nodes; default: $FERRY_KEY_FILE", 0},
@@ -189,7 +189,7 @@ const struct command run_command = {
              "where it listens; default: this host's address on the way to the job's master", 0},
             {"rendezvous", "FOLDER",
              "where the brokers find each other; default: one for this job, beside the key", 0},
-            {"drain", "SECONDS",
+            {"drain-timeout", "SECONDS",
              "how long after a successful job its messages wait for other nodes; default 10", 0},
             {0}},
     .operands_min = 1,

@@ -108,13 +108,13 @@ def join(
     timeout: float | None = 1800,
     device: Any = "cpu",
     checkpoints: str | os.PathLike[str] = ".",
-    pool: int | str | None = None,
+    host_pool: int | str | None = None,
 ) -> Trainer:
     """Join a job with all its other trainers. Rank and world size default to torchrun's.
 
     `servers` are NAME or NAME@BROKER, and default to $FERRY_PARAMS_SERVERS. With neither, each rank
     runs one server, which sums on `device` and keeps its checkpoints in the folder `checkpoints`;
-    and if the host has no broker, rank 0 runs one whose host pool may grow to `pool`, by
+    and if the host has no broker, rank 0 runs one whose host pool may grow to `host_pool`, by
     default a quarter of the memory.
     """
     found_rank, found_size = _place()
@@ -138,7 +138,7 @@ def join(
                     socket = _private_socket(job)
                     if rank == 0:
                         gpus = 0 if DEVICES[device] == HOST else torch.cuda.device_count()
-                        _start_broker(held, socket, pool or _default_pool(), range(gpus))
+                        _start_broker(held, socket, host_pool or _default_pool(), range(gpus))
                     client = _await_broker(socket, timeout)
                 assert client
                 held.enter_context(client)

@@ -50,7 +50,7 @@ class Options(_Sized):
     _fields_ = (
         ("servers", c_char_p),
         ("rank", c_uint32),
-        ("trainers", c_uint32),
+        ("world_size", c_uint32),
         ("is_interrupted", InterruptCheck),
         ("context", pointer),
     )

@@ -137,7 +137,7 @@ class Trainer:
         options = _library.Options(
             servers=_library.encode(servers),
             rank=checked("rank", rank, least=0),
-            trainers=checked("world_size", world_size),
+            world_size=checked("world_size", world_size),
             is_interrupted=self._is_interrupted,
         )
         with contextlib.ExitStack() as held:
