@@ -309,9 +309,25 @@ def test_one_who_gives_up_leaves_messages_and_room_to_others(client, how):
     sender.send(payload, 10)
     with pytest.raises(gave_up):
         GIVING_UP[how](idle_sender, payload)
-    receiver.recv(10)
+    receiver.recv(10).release()
     sender.send(payload, 10)
-    receiver.recv(10)
+    receiver.recv(10).release()
+
+
+def test_a_result_that_cancelling_discards_is_delivered_again(ends):
+    (sender, busy), (_, idle) = ends("queue/busy"), ends("queue/idle")
+
+    async def main():
+        first = asyncio.create_task(busy.recv_async())
+        both = asyncio.gather(first, idle.recv_async())
+        await asyncio.wait([first])
+        both.cancel()
+        await asyncio.wait([both])
+
+    sender.send("job")
+    run(main())
+    gc.collect()
+    assert busy.recv(10).numpy() == "job"
 
 
 @pytest.mark.parametrize("bound", ["channel", "pool"])
@@ -353,8 +369,12 @@ def test_tickets_and_loans_can_be_awaited(client, ends):
         del message
         waiting = asyncio.gather(ticket.await_readers_async(), draft.reclaim_async())
         await asyncio.sleep(0.01)
-        assert not waiting.done() and (await receiver.recv_async()).deliveries == 2
+        with await receiver.recv_async() as again:
+            assert not waiting.done() and again.deliveries == 2
         await waiting
+        loan = await sender.lend_async(np.ones(3))
+        (await receiver.recv_async()).release()
+        await loan.reclaim_async()
         await sender.flush_async()
 
     run(main())

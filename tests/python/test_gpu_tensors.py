@@ -205,6 +205,6 @@ def test_a_process_may_exit_with_a_send_in_flight_and_a_model_in_the_pool(gpu_br
     """
     subprocess.run([sys.executable, "-c", source], check=True, timeout=120)
     receiver = client.receiver("queue/exit")
-    receiver.recv(30)
+    receiver.recv(30).release()
     got = receiver.recv(30).torch()
     assert (got["lent"] == 1).all() and (got["copied"] == 2).all()

@@ -1,6 +1,8 @@
 """Settling, iterating, requests, topics, waiting and reprs."""
 
+import contextlib
 import errno
+import gc
 import itertools
 
 import numpy as np
@@ -55,8 +57,31 @@ def test_a_block_acknowledges_or_requeues(queue):
     assert rest_of(queue) == [(1, 2), (2, 1)]
 
 
-def test_dropping_acknowledges_and_settling_by_hand_is_final(queue):
+def test_dropping_a_message_that_was_not_read_requeues_it(queue):
     queue.recv(10)
+    with pytest.raises(InvalidArgument):
+        queue.recv(10).read_into({"absent": np.zeros(1)})
+    gc.collect()
+    assert [number for number, _ in rest_of(queue)] == [0, 1, 2]
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_request_that_a_loop_leaves_unanswered_is_requeued(ends, fails):
+    sender, receiver = ends()
+    ticket = sender.post(1, request=True)
+    with contextlib.suppress(KeyError):
+        for request in receiver:
+            request.numpy()
+            if fails:
+                raise KeyError
+            del request
+            break
+    receiver.recv(10).reply(2)
+    assert ticket.await_reply(10).numpy() == 2
+
+
+def test_dropping_acknowledges_and_settling_by_hand_is_final(queue):
+    assert queue.recv(10).numpy() == 0
     first, second = itertools.islice(queue.messages(10, acknowledge=False), 2)
     with first:
         first.requeue()
@@ -106,7 +131,7 @@ def test_a_full_channel_makes_the_sender_wait(client):
     with pytest.raises(TimeoutError, match="queue/q"):
         sender.send(2, timeout=0.05)
     assert tensorferry.wait([sender, receiver], 10) == [receiver]
-    receiver.recv(10)
+    receiver.recv(10).release()
     assert tensorferry.wait([sender], 10) == [sender]
     sender.send(2, timeout=10)
 

@@ -1,5 +1,7 @@
 """Who sees a write, when memory comes back, and reading into tensors that exist."""
 
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -8,20 +10,21 @@ import tensorferry
 from tensorferry import Error, InvalidArgument, Shard
 
 
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 def test_a_subscribers_write_is_its_own(client):
-    receivers = [client.receiver("topic/w") for _ in range(3)]
+    receivers = [client.receiver("topic/w") for _ in range(4)]
     client.sender("topic/w").send(torch.zeros(5000))
-    first, second, third = (receiver.recv(10) for receiver in receivers)
-    early = first.numpy()
+    first, second, third, fourth = (receiver.recv(10) for receiver in receivers)
     first.torch().add_(1)
     second.numpy(writable=True)[:] += 2
     with pytest.raises(ValueError, match="read-only"):
         third.numpy()[0] = 3
     with pytest.raises(ValueError, match="WRITEABLE"):
         third.numpy().flags.writeable = True
+    torch.from_numpy(fourth.numpy()).add_(4)
     late = client.receiver("topic/w").recv(10)
     sums = [message.torch().sum().item() for message in (first, second, third, late)]
-    assert sums == [5000, 10000, 0, 0] and not early.any()
+    assert sums == [5000, 10000, 0, 0]
 
 
 def test_a_redelivery_does_not_see_a_write(ends):
@@ -132,6 +135,25 @@ def test_all_memory_returns_with_the_last_view(broker, assert_memory_returns):
     assert broker.stats()["pools"][0]["used_bytes"] >= 4 << 20 and view.all()
     del view
     assert_memory_returns()
+
+
+def test_a_parameter_may_get_new_data_while_it_is_sent(ends):
+    sender, receiver = ends("mailbox/m")
+    parameter, is_over = torch.nn.Parameter(torch.ones(9 << 20)), threading.Event()
+
+    def replace():
+        while not is_over.is_set():
+            parameter.data = torch.ones(9 << 20)  # So large that freeing it unmaps it.
+
+    replacer = threading.Thread(target=replace)
+    replacer.start()
+    try:
+        for _ in range(20):
+            sender.send(parameter, 30)
+            assert receiver.recv(30).numpy()[::1024].all()
+    finally:
+        is_over.set()
+        replacer.join()
 
 
 def network():

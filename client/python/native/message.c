@@ -1,8 +1,7 @@
 /* client/python/native/message.c: looking into messages, reading them out, and settling them.
  *
- * C requeues a message that nobody settled. In Python, dropping an object is the ordinary way to be
- * done with it, so a dropped message is acknowledged, unless an exception is what drops it or it
- * was never read and its receiver has closed. */
+ * C requeues a queue's message that nobody settled. In Python, dropping an object is the ordinary
+ * way to be done with it, so that acknowledges one that was read and awaits no reply. */
 #include "client/python/native/native.h"
 
 Message *message_wrap(ferry_message *message, Port *port)
@@ -40,12 +39,28 @@ int message_settle(Message *self, ferry_outcome outcome)
     return ferry_settle(self->hold->message, outcome);
 }
 
-/* While an exception unwinds a frame it stays set, and so what the frame drops can see it. */
-static ferry_outcome outcome_of_dropping(void)
+static ferry_message_info info_of(const struct hold *hold)
 {
-    bool is_failure = PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_StopIteration) &&
-                      !PyErr_ExceptionMatches(PyExc_StopAsyncIteration);
-    return is_failure ? FERRY_REQUEUE : FERRY_ACKNOWLEDGE;
+    ferry_message_info info = {.size = sizeof info};
+    ferry_describe(hold->message, &info);
+    return info;
+}
+
+void message_leave(Message *self, bool has_failed, bool is_done)
+{
+    if (!list_is_listed(&self->unsettled))
+        return;
+    if (has_failed)
+        message_settle(self, FERRY_REQUEUE);
+    else if (is_done && !(info_of(self->hold).flags & FERRY_IS_REQUEST))
+        message_settle(self, FERRY_ACKNOWLEDGE);
+}
+
+/* While an exception unwinds a frame it stays set, and so what the frame drops can see it. */
+static bool is_unwinding(void)
+{
+    return PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_StopIteration) &&
+           !PyErr_ExceptionMatches(PyExc_StopAsyncIteration);
 }
 
 static void message_let_go(Message *self)
@@ -61,8 +76,7 @@ static void message_let_go(Message *self)
 
 static void message_dealloc(Message *self)
 {
-    if (self->port && (self->is_read || self->port->connection))
-        message_settle(self, outcome_of_dropping());
+    message_leave(self, is_unwinding(), self->is_read);
     message_let_go(self);
     object_free(self);
 }
@@ -85,13 +99,6 @@ static PyObject *method_settle(Message *self, PyObject *args)
 }
 
 /* ---- Looking ------------------------------------------------------------------------------- */
-
-static ferry_message_info info_of(const struct hold *hold)
-{
-    ferry_message_info info = {.size = sizeof info};
-    ferry_describe(hold->message, &info);
-    return info;
-}
 
 static PyObject *message_info(Message *self, PyObject *Py_UNUSED(args))
 {
@@ -237,7 +244,7 @@ static PyObject *message_views(Message *self, PyObject *from_dlpack)
     Py_XDECREF(metadata);
     Py_XDECREF(views);
     hold_drop(hold);
-    self->is_read = true;
+    self->is_read |= result && is_plain;
     return result;
 }
 
@@ -276,8 +283,6 @@ static PyObject *message_move(Message *self, enum move move, int argument, struc
                                       : ferry_make_writable(hold->message, argument, stream, until);
         pthread_mutex_unlock(&hold->in_use);
     });
-    if (rc >= 0 && move == MOVE_MAKE_WRITABLE)
-        self->made_writable |= argument;
     PyObject *result = attempt_result(attempt, rc);
     hold_drop(hold);
     return result;
@@ -301,15 +306,19 @@ static PyObject *message_land(Message *self, PyObject *args)
     return message_move(self, MOVE_LAND, device, &attempt);
 }
 
+/* (which, whether views are to say so, ...) */
 static PyObject *message_make_writable(Message *self, PyObject *args)
 {
     struct attempt attempt;
-    int which;
-    if (!PyArg_ParseTuple(args, "iLL", &which, &attempt.deadline, &attempt.patience))
+    int which, shows;
+    if (!PyArg_ParseTuple(args, "ipLL", &which, &shows, &attempt.deadline, &attempt.patience))
         return NULL;
     if (self->is_draft)
         Py_RETURN_TRUE;
-    return message_move(self, MOVE_MAKE_WRITABLE, which, &attempt);
+    PyObject *result = message_move(self, MOVE_MAKE_WRITABLE, which, &attempt);
+    if (result == Py_True && shows)
+        self->made_writable |= which;
+    return result;
 }
 
 /* ---- Reading ------------------------------------------------------------------------------- */
@@ -430,7 +439,7 @@ typedef struct {
     PyObject *message;
 } Cursor;
 
-/* Acknowledge the current message, and go on to another or to None. */
+/* Be done with the current message, and go on to another or to None. */
 static PyObject *cursor_move(Cursor *self, PyObject *message)
 {
     if (message != Py_None && Py_TYPE(message) != types.message)
@@ -438,7 +447,7 @@ static PyObject *cursor_move(Cursor *self, PyObject *message)
     PyObject *former = self->message;
     self->message = message == Py_None ? NULL : Py_NewRef(message);
     if (former) {
-        message_settle((Message *)former, FERRY_ACKNOWLEDGE);
+        message_leave((Message *)former, false, true);
         Py_DECREF(former);
     }
     Py_RETURN_NONE;
@@ -448,7 +457,7 @@ static PyObject *cursor_move(Cursor *self, PyObject *message)
 static void cursor_dealloc(Cursor *self)
 {
     if (self->message)
-        message_settle((Message *)self->message, outcome_of_dropping());
+        message_leave((Message *)self->message, is_unwinding(), true);
     Py_XDECREF(self->message);
     object_free(self);
 }

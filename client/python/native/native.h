@@ -236,6 +236,9 @@ struct hold *message_enter(Message *self);
 /** Settle a received message, unless that has been done. */
 int message_settle(Message *self, ferry_outcome outcome);
 
+/** Settle it as far as leaving it behind implies. A request is done only with its reply. */
+void message_leave(Message *self, bool has_failed, bool is_done);
+
 /** The message's tensor that `operand` names, if it has that dtype or `cast` allows another. */
 const ferry_tensor *message_match(ferry_message *message, const ferry_tensor *operand, bool cast);
 

@@ -251,6 +251,21 @@ static bool describe_plain_torch(PyObject *leaf, struct dl_tensor *tensor)
     return is_plain;
 }
 
+/* Another thread may assign to a tensor's `.data` during the copy, which frees its storage. Device
+ * memory only goes back to torch's cache, to be used again in stream order. */
+static int keep_torch(PyObject *leaf, const struct description *found, PyObject *exports)
+{
+    static PyObject *method;
+    if (found->device != FERRY_HOST)
+        return PyList_Append(exports, leaf);
+    if (!method && !(method = PyUnicode_InternFromString("untyped_storage")))
+        return -1;
+    PyObject *storage = PyObject_CallMethodObjArgs(leaf, method, NULL);
+    int rc = storage ? PyList_Append(exports, storage) : -1;
+    Py_XDECREF(storage);
+    return rc;
+}
+
 /* Describe `leaf`, and add to `exports` what keeps its memory alive. */
 static int describe_leaf(struct description *found, const char *name, PyObject *leaf, bool writing,
                          PyObject *exports)
@@ -259,7 +274,7 @@ static int describe_leaf(struct description *found, const char *name, PyObject *
     found->is_writable = true;
     struct dl_tensor tensor;
     if (describe_plain_torch(leaf, &tensor))
-        return describe_dlpack(found, name, &tensor) < 0 ? -1 : PyList_Append(exports, leaf);
+        return describe_dlpack(found, name, &tensor) < 0 ? -1 : keep_torch(leaf, found, exports);
     PyObject *export = PyErr_Occurred() ? NULL : export_leaf(leaf, name, writing);
     int rc = export && !PyList_Append(exports, export) ? describe(found, name, export) : -1;
     Py_XDECREF(export);

@@ -112,8 +112,7 @@ static PyObject *port_close(Port *self, PyObject *has_failed)
     self->connection = NULL;
     list_each (node, &self->unsettled) {
         Message *message = owner_of(node, Message, unsettled);
-        if (has_failed == Py_True || message->is_read)
-            message_settle(message, has_failed == Py_True ? FERRY_REQUEUE : FERRY_ACKNOWLEDGE);
+        message_leave(message, has_failed == Py_True, message->is_read);
     }
     WITHOUT_GIL(port_shut(self, connection));
     Py_RETURN_NONE;

@@ -162,6 +162,22 @@ class Sender(_Port):
         options = _options(version, part, parts)
         await self._post_async(value, metadata, options, False, False, _native.deadline(timeout))
 
+    async def lend_async(
+        self,
+        value: Any,
+        timeout: float | None = None,
+        *,
+        metadata: Metadata = None,
+        version: int | None = None,
+        part: int = 0,
+        parts: int = 1,
+    ) -> Draft:
+        deadline, options = _native.deadline(timeout), _options(version, part, parts)
+        if not isinstance(value, Draft):
+            value, metadata = await self.client._pack_async(value, metadata, deadline), None
+        await self._post_async(value, metadata, options, False, True, deadline)
+        return value
+
     async def post_async(
         self,
         value: Any,
@@ -418,7 +434,7 @@ class Messages:
             raise StopAsyncIteration from None
 
     def _follow(self, message: Message) -> Message:
-        if self._acknowledges and not message.is_request:
+        if self._acknowledges:
             self._cursor.move(message._native)
         return message
 

@@ -158,7 +158,7 @@ class Message(Views):
     """A received message.
 
     Leaving its `with` block acknowledges it, or requeues it if an exception ends the block, and
-    then releases it. A message that is simply dropped is acknowledged.
+    then releases it. Dropping it acknowledges it only if it was read and is no request.
     """
 
     __slots__ = ("_receiver",)

@@ -132,6 +132,8 @@ class Flattener:
         advice = "tensors, dicts, lists, tuples, numbers, strings, bytes and None"
         if hasattr(kind, "state_dict"):
             advice = "its state_dict()"
+        elif hasattr(kind, "read_into"):
+            advice = "its numpy() or torch()"
         raise TypeError(f"{place} is a {kind.__qualname__}, and nothing is pickled; use {advice}")
 
     def _add(self, path: str | None, pieces: Iterable[tuple[Any, ...]]) -> str:

@@ -53,6 +53,8 @@ class _Dtypes(dict[Any, int]):
     def __missing__(self, dtype: Any) -> int:
         # Dtypes and strings print their names. A scalar type has one, but may be an alias.
         name = getattr(dtype, "__name__", str(dtype)).removeprefix("torch.")
+        if isinstance(dtype, type):
+            name = {"int": "int64", "float": "float64", "complex": "complex128"}.get(name, name)
         if isinstance(dtype, type) and is_subclass(dtype, "numpy", "generic"):
             name = sys.modules["numpy"].dtype(dtype).name
         if name not in _DTYPE_CODES:
@@ -101,7 +103,7 @@ def _torch_exporter(kind: Any) -> Exporter:
                 raise BufferError("it is a conjugate or negative view; read into its base")
             tensor = tensor.resolve_conj().resolve_neg()
         try:
-            return to_dlpack(tensor)
+            return to_dlpack(tensor.detach())  # Keeps the storage, whatever becomes of `.data`.
         except RuntimeError as error:
             raise BufferError(f"make it a dense tensor first ({error})") from None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Callable
 from typing import Any
@@ -73,8 +74,9 @@ class Views:
         in shards come as copies.
         """
         native = self._native
-        if writable:
-            retry(native.make_writable, _native.deadline(timeout), _native.WRITABLE_HOST)
+        # torch.from_numpy() ignores that an array is read-only, and a write must not then crash.
+        if writable or "torch" in sys.modules:
+            retry(native.make_writable, _native.deadline(timeout), _native.WRITABLE_HOST, writable)
         views, metadata = native.views(None)
         if views is not None:
             return self._rebuild_one_part(views, metadata) if metadata else views
@@ -106,8 +108,8 @@ class Views:
         if gpu != HOST and (device is None or DEVICES[device] != HOST):
             native.set_stream(torch_stream(gpu), None)
             which |= 0 if readonly else _native.WRITABLE_GPU
-        if native.make_writable(which, deadline, SLICE_NS) is None:
-            retry(native.make_writable, deadline, which)
+        if native.make_writable(which, True, deadline, SLICE_NS) is None:
+            retry(native.make_writable, deadline, which, True)
         views, metadata = native.views(from_dlpack) if device is None else (None, b"")
         if views is not None:
             return self._rebuild_one_part(views, metadata) if metadata else views
@@ -135,7 +137,7 @@ class Views:
         deadline = _native.deadline(timeout)
         if stream is not None or native.gpu() != HOST:
             native.set_stream(0 if stream is None else stream_address(stream), stream)
-        retry(native.make_writable, deadline, _native.WRITABLE_HOST if readonly else _BOTH)
+        retry(native.make_writable, deadline, _native.WRITABLE_HOST if readonly else _BOTH, True)
         retry(native.synchronize, deadline)
         return self._gather(lambda view, _: from_dlpack(view), _cannot_copy, None, deadline)
 
