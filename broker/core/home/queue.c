@@ -27,7 +27,8 @@ static void leave(struct entry *entry)
 void queue_put(struct member *sender, const struct op_message *message, struct annex *annex)
 {
     struct channel *channel = sender->channel;
-    if (channel->kind == KIND_MAILBOX && !channel->receiver_count) {
+    /* A paired sender had this room from an earlier owner, and may since have overtaken it. */
+    if (channel->kind == KIND_MAILBOX && (!channel->receiver_count || sender->is_paired)) {
         channel_count_lost(channel, 1);
         entry_refuse(sender, message, OUTCOME_DEAD_END);
         member_fault(
