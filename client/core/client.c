@@ -150,6 +150,17 @@ static void after_fork(void)
     pthread_mutex_unlock(&everyone_lock);
 }
 
+/* A child's write to a view that it inherited is its own, as with any other memory. */
+static void make_host_pool_private(ferry_client *client)
+{
+    char *pool = client->host_writable;
+    size_t bytes = host_mapping_bytes(client);
+    if (mmap(pool, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_FIXED | MAP_NORESERVE,
+             client->host_fd, 0) == MAP_FAILED) /* strict overcommit; the old one may be gone */
+        (void)mmap(pool, bytes, PROT_READ, MAP_SHARED | MAP_FIXED, client->host_fd, 0);
+    madvise(pool, bytes, MADV_DONTDUMP);
+}
+
 /* The child keeps the mappings, so its views stay readable, and releases nothing. Without the
  * descriptors it can neither hide its parent's death nor take its wake-ups. */
 static void after_fork_in_child(void)
@@ -157,6 +168,8 @@ static void after_fork_in_child(void)
     list_each (node, &everyone) {
         ferry_client *client = owner_of(node, ferry_client, everywhere);
         client->is_forked = true;
+        if (client->host_writable && client->host_fd >= 0)
+            make_host_pool_private(client);
         close_descriptors(client);
         list_each (port, &client->ports)
             port_close_descriptors(owner_of(port, struct port, node));

@@ -3,6 +3,7 @@
 import asyncio
 import errno
 import gc
+import itertools
 import os
 import random
 import resource
@@ -47,6 +48,32 @@ def test_other_threads_run_during_a_blocking_call_and_ctrl_c_ends_it(broker, spa
     assert child.stdout.readline() == "running\n"
     child.send_signal(signal.SIGINT)
     assert child.communicate(timeout=60)[0] == "interrupted\n"
+
+
+@pytest.mark.parametrize("channel", ["mailbox/m", "queue/q"])
+def test_an_interrupted_receive_loses_no_message(ends, channel):
+    sender, receiver = ends(channel)
+
+    def interrupt(frame, event, _):
+        """At the places where Python runs a signal's handler."""
+        if event in ("call", "c_return") and frame.f_globals is not globals() and not next(turns):
+            raise KeyboardInterrupt
+
+    for skipped in range(8):
+        turns, message = itertools.count(-skipped), None
+        sender.send(skipped)
+        assert tensorferry.wait([receiver], 10)
+        sys.setprofile(interrupt)
+        try:
+            message = receiver.recv(10)
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+        assert tensorferry.wait([receiver], 10) if message is None else skipped
+        with message or receiver.recv(10) as got:
+            assert (got.numpy(), got.deliveries) == (skipped, 1)
+    assert message, "every place in recv() has been tried"
 
 
 def test_a_handled_signal_does_not_end_a_wait(broker, script):
@@ -211,6 +238,20 @@ def test_a_child_connects_anew_and_harms_nothing_of_its_parents(client, ends, fo
     got = [receiver.recv(10) for _ in range(2)]
     assert sorted(message.deliveries for message in got) == [1, 2]
     assert view.sum() == 6
+
+
+def test_a_childs_write_to_an_inherited_view_is_its_own(client, ends, fork):
+    sender, receiver = ends("mailbox/m")
+    sender.send(np.ones(4))
+    views = receiver.recv(10).numpy(), client.pack(np.ones(4)).numpy()
+
+    def child():
+        for view in views:
+            view *= 2
+            assert view.sum() == 8
+
+    fork(child).finish()
+    assert [view.sum() for view in views] == [4, 4]
 
 
 def test_a_living_child_does_not_hide_its_parents_death(ends, spawn):

@@ -61,6 +61,10 @@ def test_dropping_a_message_that_was_not_read_requeues_it(queue):
     queue.recv(10)
     with pytest.raises(InvalidArgument):
         queue.recv(10).read_into({"absent": np.zeros(1)})
+    with pytest.raises(InvalidArgument):
+        message = queue.recv(10)
+        message.read_into({"absent": np.array(message.numpy())})
+    del message
     gc.collect()
     assert [number for number, _ in rest_of(queue)] == [0, 1, 2]
 

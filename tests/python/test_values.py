@@ -246,8 +246,8 @@ def test_a_false_description_is_an_error(client, ends):
     lies = [{"tensor": "absent"}, {"eval": "1"}, {"dict": 3}, {"bytes": "absent"}, {}]
     for lie in lies:
         sender.send({"x": ONE}, metadata=json.dumps({"python": lie}).encode())
-        with pytest.raises(tensorferry.Error, match="description"):
-            receiver.recv(10).numpy()
+        with receiver.recv(10) as message, pytest.raises(tensorferry.Error, match="description"):
+            message.numpy()
     for opaque in (b"\xff\0", b"{" * 10, b'{"a":' * 100_000):
         sender.send({"x": ONE}, metadata=opaque)
         message = receiver.recv(10)

@@ -259,6 +259,13 @@ static PyObject *message_set_stream(Message *self, PyObject *args)
     Py_RETURN_NONE;
 }
 
+/* After a failure to make use of it, so that dropping it does not acknowledge it. */
+static PyObject *message_mark_unread(Message *self, PyObject *Py_UNUSED(args))
+{
+    self->is_read = false;
+    Py_RETURN_NONE;
+}
+
 static PyObject *message_is_pinning(Message *self, PyObject *Py_UNUSED(args))
 {
     return PyBool_FromLong(self->pinned != NULL);
@@ -415,6 +422,7 @@ static PyMethodDef methods[] = {
     {"is_pinning", (PyCFunction)message_is_pinning, METH_NOARGS, NULL},
     {"land", (PyCFunction)message_land, METH_VARARGS, NULL},
     {"make_writable", (PyCFunction)message_make_writable, METH_VARARGS, NULL},
+    {"mark_unread", (PyCFunction)message_mark_unread, METH_NOARGS, NULL},
     {"metadata", (PyCFunction)message_metadata, METH_VARARGS, NULL},
     {"read", (PyCFunction)message_read, METH_VARARGS, NULL},
     {"reclaim", draft_reclaim, METH_VARARGS, NULL},

@@ -134,16 +134,24 @@ static PyObject *port_is_closed(Port *self, PyObject *Py_UNUSED(args))
     return PyBool_FromLong(!self->connection);
 }
 
+/* The message also goes into the list, since a signal's exception discards what a call returns. */
 static PyObject *port_recv(Port *self, PyObject *args)
 {
     struct attempt attempt;
-    if (!PyArg_ParseTuple(args, "LL", &attempt.deadline, &attempt.patience) || port_check(self))
+    PyObject *taken;
+    if (!PyArg_ParseTuple(args, "O!LL", &PyList_Type, &taken, &attempt.deadline,
+                          &attempt.patience) ||
+        port_check(self))
         return NULL;
     ferry_message *message = NULL;
     int rc;
     PORT_CALL(self, &attempt, self->receiver, ferry_recv(self->receiver, until, &message));
-    return rc ? port_result(&attempt, rc, receiver_closed)
-              : (PyObject *)message_wrap(message, self);
+    if (rc)
+        return port_result(&attempt, rc, receiver_closed);
+    PyObject *result = (PyObject *)message_wrap(message, self);
+    if (result && PyList_Append(taken, result) < 0)
+        Py_CLEAR(result);
+    return result;
 }
 
 static PyObject *ticket_wrap(ferry_ticket *ticket, Port *port)

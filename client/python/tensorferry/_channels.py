@@ -364,14 +364,23 @@ class Receiver(_Port):
     loop ends, and requeue it if an exception ends the loop. Requests wait for their reply instead.
     """
 
+    def __init__(self, client: Client, channel: str, port: _native.Port) -> None:
+        super().__init__(client, channel, port)
+        self._unclaimed: list[_native.Message] = []  # Taken by calls that a signal then ended.
+
     def recv(self, timeout: float | None = None) -> Message:
         """The next message. Raises `EndOfQueue` once there will be no more."""
-        deadline = _native.deadline(timeout)
-        port = self._port
+        deadline, port = _native.deadline(timeout), self._port
+        taken: list[_native.Message] = []
         try:
-            native = port.recv(deadline, self._patience)
-            return Message(native or block(self._event(), port.recv, deadline), self)
+            if self._unclaimed:
+                self._claim(taken)
+            if not taken and not port.recv(taken, deadline, self._patience):
+                block(self._event(), port.recv, deadline, taken)
+            return Message(taken[0], self)
         except BaseException:
+            self._unclaimed[:0] = taken
+            del taken[:]
             port.disarm()
             raise
 
@@ -380,12 +389,23 @@ class Receiver(_Port):
         import asyncio
 
         deadline = _native.deadline(timeout)
+        taken: list[_native.Message] = []
         await asyncio.sleep(0)  # Or a busy channel would starve every other task.
         try:
-            return Message(await block_async(self._event(), self._port.recv, deadline), self)
+            self._claim(taken)
+            if not taken:
+                await block_async(self._event(), self._port.recv, deadline, taken)
+            return Message(taken[0], self)
         except BaseException:
+            self._unclaimed[:0] = taken
+            del taken[:]
             self._port.disarm()
             raise
+
+    def _claim(self, taken: list[_native.Message]) -> None:
+        # No call lies between these, so neither does a signal's handler or another thread.
+        taken += self._unclaimed[:1]
+        del self._unclaimed[:1]
 
     def messages(self, timeout: float | None = None, *, acknowledge: bool = True) -> Messages:
         """Iterate with a timeout for each message, or leave settling them to the caller."""
@@ -450,6 +470,8 @@ def wait(things: Iterable[W], timeout: float | None = None) -> list[W]:
     for thing in candidates:
         if not isinstance(thing, (_Port, Ticket, Draft)):
             raise TypeError(f"wait for receivers, senders, tickets and drafts, not for {thing!r}")
+    if holding := [thing for thing in candidates if getattr(thing, "_unclaimed", None)]:
+        return holding
     events = [event for thing in candidates if (event := thing._event())]
     if len(events) != len(candidates):
         raise InvalidArgument(

@@ -209,9 +209,10 @@ class Message(Views):
         """
         deadline = _native.deadline(timeout)
         walk = _structure.Flattener(writing=True)
-        walk.walk(target, None, 0)
-        self._check_names(list(walk.names), strict)
-        self._read(walk.entries, cast, deadline)
+        with self._reading():
+            walk.walk(target, None, 0)
+            self._check_names(list(walk.names), strict)
+            self._read(walk.entries, cast, deadline)
         _tell_autograd([entry[1] for entry in walk.entries])
 
     def _check_names(self, wanted: list[str], strict: bool) -> None:

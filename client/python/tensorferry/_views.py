@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import sys
 from collections import Counter, OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from . import _native, _structure
@@ -199,7 +200,16 @@ class Views:
             self._read([(name, memoryview(content))], False, deadline)
             return content
 
-        return _structure.rebuild(parts, views, read_bytes)
+        with self._reading():
+            return _structure.rebuild(parts, views, read_bytes)
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self._native.mark_unread()
+            raise
 
     def _read(self, entries: _structure.Entries, cast: bool, deadline: int) -> None:
         # A read that is cut short starts again, so it is not made in slices.
@@ -217,20 +227,21 @@ class Views:
         pieces = Counter(tensor.name for tensor in tensors)
         views: dict[str, Any] = {}
         copies: _structure.Entries = []
-        for index, tensor in enumerate(tensors):
-            name, shape, whole = tensor.name, tensor.shape, tensor.global_shape
-            if name in views:
-                continue
-            is_assembled = pieces[name] > 1 and whole not in (None, shape)
-            if tensor.is_local and not is_assembled and device in (None, tensor.device):
-                views[name] = convert(self._native.view(index), tensor.dtype)
-                continue
-            shape = whole if whole and is_assembled else shape
-            views[name] = allocate(shape, tensor.dtype, device or tensor.device)
-            place = (whole, tensor.global_offset) if whole and not is_assembled else ()
-            copies.append((name, views[name], *place))
-        if copies:
-            self._read(copies, False, deadline)
+        with self._reading():
+            for index, tensor in enumerate(tensors):
+                name, shape, whole = tensor.name, tensor.shape, tensor.global_shape
+                if name in views:
+                    continue
+                is_assembled = pieces[name] > 1 and whole not in (None, shape)
+                if tensor.is_local and not is_assembled and device in (None, tensor.device):
+                    views[name] = convert(self._native.view(index), tensor.dtype)
+                    continue
+                shape = whole if whole and is_assembled else shape
+                views[name] = allocate(shape, tensor.dtype, device or tensor.device)
+                place = (whole, tensor.global_offset) if whole and not is_assembled else ()
+                copies.append((name, views[name], *place))
+            if copies:
+                self._read(copies, False, deadline)
         return self._rebuild(self._distinct_metadata(), views, deadline)
 
     def _describe(self) -> str:
