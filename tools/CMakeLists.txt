@@ -2,5 +2,5 @@
 add_subdirectory(ferry)
 if(FERRY_BENCHMARKS)
   add_subdirectory(bench)
-  add_subdirectory(tour)
+  add_subdirectory(ferry-demo)
 endif()

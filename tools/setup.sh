@@ -14,8 +14,8 @@ export FERRY_BUILD
 export PYTHONPATH=$FERRY_BUILD/python${PYTHONPATH:+:$PYTHONPATH}
 python=${FERRY_VENV:+$FERRY_VENV/bin/}python3
 
-build_packages=(build-essential cmake ninja-build pkg-config python3 python3-dev libfabric-dev
-    liburing-dev libinih-dev libssl-dev libjansson-dev uthash-dev libhwloc-dev)
+build_packages=(build-essential cmake ninja-build pkg-config python3 python3-dev python3-venv
+    libfabric-dev liburing-dev libinih-dev libssl-dev libjansson-dev uthash-dev libhwloc-dev)
 
 is_offline() {
     [[ ${FERRY_OFFLINE:-0} == 1 ]]
@@ -62,7 +62,7 @@ install_python_packages() {
     fi
     local venv=${XDG_CACHE_HOME:-$HOME/.cache}/tensorferry/venv
     if [[ ! -x $venv/bin/pip ]]; then
-        install_packages python3-venv && quietly python3 -m venv --clear "$venv" || return
+        install_packages && quietly python3 -m venv --clear "$venv" || return
     fi
     python=$venv/bin/python3
     echo "Preparing $venv" >&2

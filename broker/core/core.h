@@ -116,9 +116,6 @@ bool core_step(struct core *core);
  * work already, FERRY_FOREVER if nothing is planned. */
 int64_t core_prepare_to_sleep(struct core *core);
 
-/** The report behind `ferry stats`, which the caller owns. */
-struct json_t *core_report(struct space *space);
-
 struct channel_figures {
     const char *name;
     uint64_t depth, bytes, senders, receivers, messages_total, bytes_total;
@@ -127,8 +124,9 @@ struct channel_figures {
 
 typedef void channel_visitor(void *context, const struct channel_figures *figures);
 
-/** The report without its lists of channels, which take long to make. `visit` is shown each one. */
-struct json_t *core_summary(struct space *space, channel_visitor *visit, void *context);
+/** The report behind `ferry stats`, which the caller owns. Its lists of channels take long to make:
+ * if `visit` is not NULL, they are left out and it is shown each channel instead. */
+struct json_t *core_report(struct space *space, channel_visitor *visit, void *context);
 
 /** Messages that this broker's channels and pools still hold for somebody, for a drain. */
 uint64_t core_backlog(const struct core *core);

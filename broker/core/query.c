@@ -121,7 +121,7 @@ void query_answer(struct link *link, const struct op *op, const struct annex *an
                      .text);
         return;
     }
-    json_t *report = core_report(space);
+    json_t *report = core_report(space, NULL, NULL);
     char *text = json_dumps(report, JSON_COMPACT);
     json_decref(report);
     size_t bytes = text ? strlen(text) : 0, at = 0;

@@ -250,7 +250,7 @@ static struct channel_figures figures_of(const struct channel *channel,
                                     .is_full = channel->wanting_count || is_full_mailbox};
 }
 
-json_t *core_summary(struct space *space, channel_visitor *visit, void *context)
+json_t *core_report(struct space *space, channel_visitor *visit, void *context)
 {
     static const struct lane_totals none;
     struct core *core = space->core;
@@ -292,9 +292,4 @@ json_t *core_summary(struct space *space, channel_visitor *visit, void *context)
     if (core->io.describe)
         core->io.describe(core->io.context, space->context, report);
     return report;
-}
-
-json_t *core_report(struct space *space)
-{
-    return core_summary(space, NULL, NULL);
 }

@@ -122,7 +122,7 @@ json_t *metrics_collect(struct space *space, const char *patterns)
         json_object_setn_new(sums, patterns, length,
                              json_pack("{sf,sf,sf,sf,sf,sf}", "count", 0., "full", 0., "depth", 0.,
                                        "bytes", 0., "senders", 0., "receivers", 0.));
-    json_t *report = core_summary(space, sum_channel, sums);
+    json_t *report = core_report(space, sum_channel, sums);
     json_object_set_new(report, "patterns", sums);
     return report;
 }

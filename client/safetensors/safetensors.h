@@ -69,7 +69,3 @@ void safetensors_abandon(const safetensors_writer *writer);
 
 /** Free the writer, and discard its file unless that was committed. NULL is ignored. */
 void safetensors_release(safetensors_writer *writer);
-
-/** All of the above, for contiguous tensors in host memory. */
-int safetensors_save(const char *path, const ferry_tensor *tensors, size_t count,
-                     const json_t *metadata, safetensors_error *error);

@@ -260,23 +260,3 @@ void safetensors_release(safetensors_writer *writer)
     free(writer->path);
     free(writer);
 }
-
-int safetensors_save(const char *path, const ferry_tensor *tensors, size_t count,
-                     const json_t *metadata, safetensors_error *error)
-{
-    safetensors_writer *writer = NULL;
-    int rc = safetensors_create(path, &writer, error);
-    if (!writer)
-        return rc;
-    rc = safetensors_describe(writer, tensors, count, metadata, error);
-    for (size_t i = 0; i < count && rc == 0; i++) {
-        uint64_t bytes = 0;
-        safetensors_measure(tensors[i].shape, tensors[i].ndim,
-                            safetensors_dtype_of(tensors[i].dtype)->bits, &bytes);
-        rc = safetensors_write(writer, i, 0, tensors[i].data, bytes, error);
-    }
-    if (rc == 0)
-        rc = safetensors_commit(writer, error);
-    safetensors_release(writer);
-    return rc;
-}

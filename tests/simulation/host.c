@@ -243,7 +243,7 @@ static void host_main(void *argument)
         }
         bool worked = core_step(host->core);
         if (chance(3000) == 0)
-            json_decref(core_report(host->space));
+            json_decref(core_report(host->space, NULL, NULL));
         host->is_busy = false;
         if (worked || chance(3) == 0) {
             process_sleep_until(0);

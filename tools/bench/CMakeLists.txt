@@ -37,7 +37,7 @@ endif()
 
 # Between brokers.
 if(zmq_FOUND)
-  ferry_add_benchmark(remote_bench SOURCES ../tour/resnet.c LIBRARIES PkgConfig::zmq)
+  ferry_add_benchmark(remote_bench SOURCES ../ferry-demo/resnet.c LIBRARIES PkgConfig::zmq)
 endif()
 
 # The parameter service.

@@ -13,7 +13,7 @@
 #include <zmq.h>
 
 #include "tools/bench/rally.h"
-#include "tools/tour/resnet.h"
+#include "tools/ferry-demo/resnet.h"
 
 #define ROUNDS 15
 #define BULK_BYTES (64 * MIB)

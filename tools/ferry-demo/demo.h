@@ -1,4 +1,4 @@
-/* tour.h: the program behind tools/demo. A trainer takes a model to a server by each path in turn.
+/* demo.h: the program behind tools/demo. A trainer takes a model to a server by each path in turn.
  *
  * The trainer forks one server for each broker, and directs it over a socket pair that carries no
  * tensor bytes. A time runs from the trainer's first call until the server holds the model, on the

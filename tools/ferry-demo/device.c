@@ -1,7 +1,7 @@
 /* device.c: ordinary CUDA memory, as a trainer has it. */
 #include <cuda_runtime_api.h>
 
-#include "tools/tour/tour.h"
+#include "tools/ferry-demo/demo.h"
 
 static void check(cudaError_t result)
 {

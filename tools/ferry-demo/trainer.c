@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "tools/tour/tour.h"
+#include "tools/ferry-demo/demo.h"
 
 #define ROUNDS 5
 #define MIB (UINT64_C(1) << 20)

@@ -6,7 +6,7 @@
 #include <sys/socket.h>
 #include <time.h>
 
-#include "tools/tour/tour.h"
+#include "tools/ferry-demo/demo.h"
 
 void die(const char *format, ...)
 {

@@ -1,5 +1,5 @@
 /* no_device.c: stands in for device.c in a build without CUDA. */
-#include "tools/tour/tour.h"
+#include "tools/ferry-demo/demo.h"
 
 const char *device_absence(void)
 {

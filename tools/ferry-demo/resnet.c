@@ -1,5 +1,5 @@
 /* resnet.c: see resnet.h. */
-#include "tools/tour/resnet.h"
+#include "tools/ferry-demo/resnet.h"
 
 #include <stdio.h>
 

@@ -2,8 +2,8 @@
 #include <stdio.h>
 
 #include "client/safetensors/safetensors.h"
-#include "tools/tour/resnet.h"
-#include "tools/tour/tour.h"
+#include "tools/ferry-demo/demo.h"
+#include "tools/ferry-demo/resnet.h"
 
 static uint64_t padded(uint64_t bytes)
 {

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tools/tour/tour.h"
+#include "tools/ferry-demo/demo.h"
 
 static void check_bytes(const ferry_tensor *expected, const uint8_t *got, uint8_t salt)
 {
