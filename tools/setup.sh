@@ -55,14 +55,14 @@ install_packages() {
     quietly "${apt[@]}" update && quietly "${apt[@]}" install --no-install-recommends "${missing[@]}"
 }
 
-# install_python_packages REQUIREMENT...: and point $python at the environment that has them.
+# install_python_packages REQUIREMENT...: after install_packages. Points $python at the environment that has them.
 install_python_packages() {
     if is_offline || [[ -n ${FERRY_VENV:-} ]]; then
         return
     fi
     local venv=${XDG_CACHE_HOME:-$HOME/.cache}/tensorferry/venv
     if [[ ! -x $venv/bin/pip ]]; then
-        install_packages && quietly python3 -m venv --clear "$venv" || return
+        quietly python3 -m venv --clear "$venv" || return
     fi
     python=$venv/bin/python3
     echo "Preparing $venv" >&2
