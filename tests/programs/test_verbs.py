@@ -27,6 +27,9 @@ head -c 32 /dev/urandom >/tmp/key
 LONG = """
 MALLOC_PERTURB_=165 FERRY_TEST_FILTER='*threads=no' bin/links_test
 FERRY_TEST_FILTER='*in_any_order*APART' bin/reply_test
+if [[ -v FERRY_LIBFABRIC2 ]]; then
+    FERRY_TEST_LIBRARY=$FERRY_LIBFABRIC2 FERRY_TEST_FILTER='*threads=yes' bin/links_test
+fi
 """
 
 
@@ -35,6 +38,8 @@ def test_links_and_channels_pass_on_verbs(root, build, full):
     if platform.machine() != "x86_64" or platform.freedesktop_os_release()["ID"] != "debian":
         pytest.skip("needs Debian on x86-64, whose kernel the machine boots")
     settings = ["FERRY_TEST_PROVIDER=verbs", "FERRY_TEST_FABRIC=peer_timeout = 20s"]
+    if library := os.environ.get("FERRY_LIBFABRIC2"):
+        settings.append(f"FERRY_LIBFABRIC2={library}")
     script = BROKEN + (LONG if full else "") + SHORT
     result = subprocess.run(
         [root / "tests/softroce-vm", "--rails", "2", "env", *settings, "bash", "-ec", script],
