@@ -30,6 +30,7 @@ extern "C" {
 typedef struct ferry_params_server ferry_params_server;
 typedef struct ferry_params_trainer ferry_params_trainer;
 typedef struct ferry_params_group ferry_params_group;
+typedef struct ferry_params_hold ferry_params_hold;
 
 /* ---- Servers ------------------------------------------------------------------------------- */
 
@@ -50,14 +51,17 @@ int ferry_params_serve(ferry_client *client, const char *name,
  * -ETIMEDOUT if the job goes on, and otherwise what ended it. */
 int ferry_params_server_wait(ferry_params_server *server, int64_t deadline);
 
-/** Stop and free the server, which fails a job that is still running. NULL is ignored. */
+/** Stop and free the server, which fails a job that is still running. No other thread may be
+ * waiting for it. NULL is ignored. */
 void ferry_params_server_close(ferry_params_server *server);
 
 /* ---- Trainers ------------------------------------------------------------------------------ */
 
 typedef struct ferry_params_options {
     size_t size;
-    const char *servers; /* NAME or NAME@BROKER, with commas between; alike on all trainers */
+    /** NAME or NAME@BROKER, with commas between, and alike on all trainers. Default:
+     * $FERRY_PARAMS_SERVERS. */
+    const char *servers;
     uint32_t rank;       /* from 0 */
     uint32_t world_size; /* how many trainers; default 1 */
     /** Asked ten times a second during a wait. A nonzero answer ends the wait with -EINTR. */
@@ -72,6 +76,10 @@ int ferry_params_join(ferry_client *client, const ferry_params_options *options,
 /** Leave the job, and free the trainer with its groups. Leaving in the middle of a round fails the
  * job; in asynchronous groups the others go on without this one. NULL is ignored. */
 void ferry_params_leave(ferry_params_trainer *trainer);
+
+/** Fail the job, and free the trainer as ferry_params_leave() does. The servers and the other
+ * trainers get -EPIPE, with this trainer's name and the text `why`, which may be NULL. */
+void ferry_params_abort(ferry_params_trainer *trainer, const char *why);
 
 /** What a round makes of the gradients, and so what a pull returns. */
 typedef enum ferry_params_rule {
@@ -145,6 +153,15 @@ int ferry_params_wait(ferry_params_trainer *trainer, const char *key, void *stre
  * until the key is next pushed or pulled. -ENODATA unless such a pull has been waited for. */
 int ferry_params_view(ferry_params_trainer *trainer, const char *key, const ferry_tensor **shards,
                       size_t *count);
+
+/** Repoint a key's view, as ferry_make_writable() does a message: what is written to the shards
+ * that ferry_params_view() then returns stays in this process. Their memory holds the result until
+ * the key is next pushed or pulled, and stays mapped until `hold` is released. */
+int ferry_params_make_writable(ferry_params_trainer *trainer, const char *key, uint32_t which,
+                               void *stream, int64_t deadline, ferry_params_hold **hold);
+
+/** Free a hold, which may outlive its trainer but not its client. NULL is ignored. */
+void ferry_params_release(ferry_params_hold *hold, void *stream);
 
 /** COLLECTIVE. Have the servers save the parameters that they own, and the optimizer's state, as
  * the checkpoint `name`. An earlier one of that name is removed only once this one is whole. */

@@ -165,6 +165,19 @@ static uint64_t choose_slice_bytes(const struct plan *plan, uint32_t servers)
     return bytes > least ? bytes : plan_padded(least);
 }
 
+/* Groups start at different servers, which spreads those of one slice. A checkpoint must fit
+ * whatever else its job declares, so parameters start at the FNV-1a hash of their first name. That
+ * is part of the checkpoints' format. */
+static uint32_t first_server(const struct plan *plan, uint32_t group, uint32_t servers)
+{
+    if (!plan_has_optimizer(plan))
+        return group % servers;
+    uint32_t hash = 2166136261U;
+    for (const char *at = plan->keys[0].name; *at; at++)
+        hash = (hash ^ (unsigned char)*at) * 16777619U;
+    return hash % servers;
+}
+
 static int cut(struct plan *plan, uint32_t group, uint32_t servers)
 {
     uint64_t slice_bytes = choose_slice_bytes(plan, servers);
@@ -174,6 +187,7 @@ static int cut(struct plan *plan, uint32_t group, uint32_t servers)
     if (!plan->slices || !plan->pieces)
         return fail_out_of_memory();
 
+    uint32_t first = first_server(plan, group, servers);
     struct plan_slice *slice = NULL;
     for (uint32_t index = 0; index < plan->key_count; index++) {
         struct plan_key *key = &plan->keys[index];
@@ -182,8 +196,7 @@ static int cut(struct plan *plan, uint32_t group, uint32_t servers)
             if (!slice || slice->bytes == slice_bytes) {
                 slice = &plan->slices[plan->slice_count];
                 slice->first_piece = plan->piece_count;
-                /* Each group starts at another server, which spreads those of one slice. */
-                slice->server = (group + plan->slice_count++) % servers;
+                slice->server = (first + plan->slice_count++) % servers;
             }
             elements = (slice_bytes - slice->bytes) / plan_element_bytes(key);
             if (elements > key->elements - begin)

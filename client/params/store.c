@@ -108,6 +108,9 @@ static void prepare_step(struct piece *piece, const struct petition *petition, u
     } else if (plan_has_optimizer(&share->plan)) {
         step->kind = rule == FERRY_PARAMS_SGD ? STEP_SGD : STEP_ADAMW;
         step_tune(step, &petition->tuning, ++piece->steps);
+        /* SGD adds the decay to the gradient, of which an asynchronous push is only a share. */
+        if (step->kind == STEP_SGD && !is_synchronous(share))
+            step->decay *= step->scale;
     } else if (is_synchronous(share)) {
         step->kind = STEP_SUM;
     } else {

@@ -9,6 +9,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/random.h>
 #include <unistd.h>
 #include <utlist.h>
@@ -193,12 +194,12 @@ static int read_tuning(ferry_params_tuning *tuning, const ferry_params_tuning *g
     const struct {
         const char *name;
         double value, limit;
-    } fields[] = {{"learning_rate", tuning->learning_rate, INFINITY},
+    } fields[] = {{"learning_rate (lr)", tuning->learning_rate, INFINITY},
                   {"weight_decay", tuning->weight_decay, INFINITY},
                   {"momentum", tuning->momentum, INFINITY},
                   {"beta1", tuning->beta1, 1},
                   {"beta2", tuning->beta2, 1},
-                  {"epsilon", tuning->epsilon, INFINITY}};
+                  {"epsilon (eps)", tuning->epsilon, INFINITY}};
     for (size_t i = 0; rc == 0 && i < sizeof(fields) / sizeof(*fields); i++)
         if (!(fields[i].value >= 0 && fields[i].value < fields[i].limit))
             rc = fail(-EINVAL, "%s is %g: it must be at least 0 and below %g", fields[i].name,
@@ -476,7 +477,10 @@ static int read_options(ferry_params_options *options, const ferry_params_option
     if (!options->world_size)
         options->world_size = 1;
     if (!options->servers)
-        return fail(-EINVAL, "a trainer needs `servers`, as in \"ps0,ps1@node1\"");
+        options->servers = getenv("FERRY_PARAMS_SERVERS");
+    if (!options->servers || !*options->servers)
+        return fail(-EINVAL,
+                    "a trainer needs `servers` or $FERRY_PARAMS_SERVERS, as in \"ps0,ps1@node1\"");
     if (options->world_size > FERRY_PARAMS_TRAINERS_MAX)
         return fail(-EINVAL, "a job has at most %d trainers, not %u", FERRY_PARAMS_TRAINERS_MAX,
                     options->world_size);
@@ -510,6 +514,7 @@ int ferry_params_join(ferry_client *client, const ferry_params_options *options,
         .context = settings.context,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .changed = PTHREAD_COND_INITIALIZER,
+        .repointing = PTHREAD_MUTEX_INITIALIZER,
     };
     rc = bell_create(&made->bell);
     if (rc == 0)
@@ -547,6 +552,15 @@ void ferry_params_leave(ferry_params_trainer *trainer)
         close(trainer->bell);
     pthread_cond_destroy(&trainer->changed);
     pthread_mutex_destroy(&trainer->lock);
+    pthread_mutex_destroy(&trainer->repointing);
     free(trainer->links);
     free(trainer);
+}
+
+void ferry_params_abort(ferry_params_trainer *trainer, const char *why)
+{
+    if (!trainer || trainer->pid != getpid())
+        return;
+    end_job_unlocked(trainer, fail(-ECANCELED, "%s", why && *why ? why : "it gave no reason"));
+    ferry_params_leave(trainer);
 }

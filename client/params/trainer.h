@@ -75,7 +75,7 @@ struct exchange {
     void *stream; /* orders the request; NULL if no GPU is involved */
     ferry_message *draft, *reply;
     ferry_ticket *ticket;
-    uint32_t holders; /* the courier, and a waiting caller or shards */
+    _Atomic uint32_t holders; /* the courier, and a waiting caller or shards and their holds */
     bool is_answered;
 };
 
@@ -103,7 +103,8 @@ struct ferry_params_trainer {
     int bell;
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    bool is_rung; /* since the courier last looked */
+    pthread_mutex_t repointing; /* one thread at a time makes replies writable, without `lock` */
+    bool is_rung;               /* since the courier last looked */
 
     ferry_params_group *groups;
     uint32_t next_group;
@@ -136,6 +137,8 @@ void courier_say_goodbye(ferry_params_trainer *trainer, int status);
 /* These need the lock. */
 void courier_ring(ferry_params_trainer *trainer);
 void slice_make_due(struct slice *slice);
+
+/** Needs no lock, and no trainer. */
 void exchange_drop(struct exchange *exchange, void *stream);
 
 /* ---- transfers.c --------------------------------------------------------------------------- */

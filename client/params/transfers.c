@@ -1,5 +1,5 @@
-/* client/params/transfers.c: push, pull, reduce and wait, on the caller's side. A call checks all
- * of its tensors before it stages any, so one that fails has started nothing. */
+/* client/params/transfers.c: push, pull, reduce, wait and view, on the caller's side. A call checks
+ * all of its tensors before it stages any, so one that fails has started nothing. */
 #include <errno.h>
 #include <unistd.h>
 #include <utlist.h>
@@ -363,6 +363,22 @@ int ferry_params_wait(ferry_params_trainer *trainer, const char *key, void *stre
     return rc;
 }
 
+/* ---- Views --------------------------------------------------------------------------------- */
+
+struct ferry_params_hold {
+    uint32_t count;
+    struct exchange *exchanges[]; /* for each piece of the key */
+};
+
+static int find_view(ferry_params_trainer *trainer, const char *name, struct key **found)
+{
+    int rc = find_key(trainer, name, found);
+    if (rc == 0 && (!(*found)->has_view || (*found)->is_pulling))
+        return fail(-ENODATA, "key '%.300s' has no view: pull it with no destination, and wait",
+                    name);
+    return rc;
+}
+
 int ferry_params_view(ferry_params_trainer *trainer, const char *key, const ferry_tensor **shards,
                       size_t *count)
 {
@@ -373,13 +389,74 @@ int ferry_params_view(ferry_params_trainer *trainer, const char *key, const ferr
         return fail(-EINVAL, "ferry_params_view() needs places for the shards and their count");
     pthread_mutex_lock(&trainer->lock);
     struct key *found;
-    rc = find_key(trainer, key, &found);
-    if (rc == 0 && (!found->has_view || found->is_pulling))
-        rc = fail(-ENODATA, "key '%.300s' has no view: pull it with no destination, and wait", key);
+    rc = find_view(trainer, key, &found);
     if (rc == 0) {
         *shards = found->group->shards + found->plan->first_piece;
         *count = found->plan->piece_count;
     }
     pthread_mutex_unlock(&trainer->lock);
     return rc;
+}
+
+/* With the lock. */
+static ferry_params_hold *hold_view(const struct key *key)
+{
+    uint32_t count = key->plan->piece_count;
+    ferry_params_hold *hold = malloc(sizeof(*hold) + count * sizeof(struct exchange *));
+    if (!hold)
+        return NULL;
+    hold->count = count;
+    for (uint32_t i = 0; i < count; i++) {
+        hold->exchanges[i] = key->group->holders[key->plan->first_piece + i];
+        hold->exchanges[i]->holders++;
+    }
+    return hold;
+}
+
+static int repoint_view(const struct key *key, const ferry_params_hold *hold, uint32_t which,
+                        void *stream, int64_t deadline)
+{
+    ferry_params_group *group = key->group;
+    int rc = 0;
+    pthread_mutex_lock(&group->trainer->repointing);
+    for (uint32_t i = 0; rc == 0 && i < hold->count; i++) {
+        const struct exchange *exchange = hold->exchanges[i];
+        uint32_t piece = key->plan->first_piece + i;
+        size_t count;
+        rc = ferry_make_writable(exchange->reply, which, stream, deadline);
+        group->shards[piece].data =
+            ferry_tensors(exchange->reply, &count)[piece - exchange->petition.first].data;
+    }
+    pthread_mutex_unlock(&group->trainer->repointing);
+    return rc;
+}
+
+int ferry_params_make_writable(ferry_params_trainer *trainer, const char *key, uint32_t which,
+                               void *stream, int64_t deadline, ferry_params_hold **hold)
+{
+    int rc = trainer_check(trainer);
+    if (rc < 0)
+        return rc;
+    if (!hold)
+        return fail(-EINVAL, "ferry_params_make_writable() needs a place for the hold");
+    pthread_mutex_lock(&trainer->lock);
+    struct key *found;
+    rc = find_view(trainer, key, &found);
+    ferry_params_hold *made = rc == 0 ? hold_view(found) : NULL;
+    pthread_mutex_unlock(&trainer->lock);
+    if (!made)
+        return rc < 0 ? rc : fail_out_of_memory();
+    rc = repoint_view(found, made, which, stream, deadline);
+    if (rc < 0)
+        ferry_params_release(made, stream);
+    else
+        *hold = made;
+    return rc;
+}
+
+void ferry_params_release(ferry_params_hold *hold, void *stream)
+{
+    for (uint32_t i = 0; hold && i < hold->count; i++)
+        exchange_drop(hold->exchanges[i], stream);
+    free(hold);
 }

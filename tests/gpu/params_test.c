@@ -142,6 +142,36 @@ static void reduce_behind_a_kernel(void)
     assert_true(vector_is(&host, 2));
 }
 
+static void write_to_a_view(void)
+{
+    gpu_start();
+    CUstream stream = stream_new();
+    ferry_tensor key = vector_of("w", 1000, 3), seen = vector_of("w", 1000, 0),
+                 none = {.name = "w"};
+    ferry_params_group_options *sgd = GROUP_OPTIONS(TUNING(1), .rule = FERRY_PARAMS_SGD);
+    assert_ok(ferry_params_declare(trainer, &key, 1, sgd, SOON, NULL));
+    ferry_params_hold *holds[2];
+    for (int round = 0; round < 2; round++) {
+        const ferry_tensor *shard;
+        size_t count;
+        assert_ok(ferry_params_pull(trainer, &none, 1, stream));
+        assert_ok(ferry_params_wait(trainer, NULL, stream, SOON));
+        assert_ok(ferry_params_make_writable(trainer, "w", FERRY_WRITABLE_HOST | FERRY_WRITABLE_GPU,
+                                             stream, SOON, &holds[round]));
+        assert_ok(ferry_params_view(trainer, "w", &shard, &count));
+        assert_true(count == 1 && shard->device == job.device);
+        assert_cuda(cuda.cuStreamSynchronize(stream));
+        memory_read(shard->device, shard->data, seen.data, bytes_of(&seen));
+        assert_true(vector_is(&seen, 3));
+        vector_set(&seen, 7);
+        memory_write(shard->device, shard->data, seen.data, bytes_of(&seen));
+    }
+    ferry_params_release(holds[0], stream);
+    ferry_params_leave(trainer);
+    trainer = NULL;
+    ferry_params_release(holds[1], stream);
+}
+
 static void run(ferry_device servers_on, bool is_spread, void (*body)(void))
 {
     struct broker *first =
@@ -176,6 +206,13 @@ static void a_push_takes_what_a_running_kernel_writes(void **state)
     run(GPU0, false, reduce_behind_a_kernel);
 }
 
+static void a_write_to_a_view_leaves_the_parameters_alone(void **state)
+{
+    (void)state;
+    run(FERRY_HOST, false, write_to_a_view);
+    run(GPU0, false, write_to_a_view);
+}
+
 int main(int argc, char **argv)
 {
     const struct CMUnitTest tests[] = {
@@ -183,6 +220,7 @@ int main(int argc, char **argv)
         SYSTEM_TEST(gpu_servers_give_the_bits_of_host_servers),
         SYSTEM_TEST(gpu_servers_work_across_brokers),
         SYSTEM_TEST(a_push_takes_what_a_running_kernel_writes),
+        SYSTEM_TEST(a_write_to_a_view_leaves_the_parameters_alone),
     };
     return gpu_run_tests(argc, argv, tests, COUNT_OF(tests));
 }

@@ -52,3 +52,14 @@ def test_the_page_shows_losses_variants_and_what_was_not_measured():
     assert any(line.startswith("Not measured") and "`fan-out`" in line for line in lines)
     words = {each.text for each in ElementTree.fromstring(publish.chart(CASES, results))}
     assert {"handoff", "0.500", "copy-send", "2.00"} <= words
+
+
+def test_the_headline_of_reduce_is_followed_by_its_copied_variant():
+    measured = [
+        result_of("reduce", "ms", [1], [8]),
+        result_of("reduce-copied", "ms", [2], [8]) | {"note": "copied"},
+        result_of("reduce-ordinary", "ms", [4], [8]),
+    ]
+    _, _, own, copied, _ = publish.headlines(CASES, {"reduce": measured})
+    assert "left in the pool" in own and own.endswith("| 8.00 |")
+    assert copied.startswith("| the same, copied |") and copied.endswith("| 4.00 |")

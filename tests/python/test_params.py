@@ -2,11 +2,13 @@
 
 import contextlib
 import errno
+import multiprocessing.util
 import os
 import signal
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -27,6 +29,7 @@ from trainers import (
 
 import tensorferry
 from tensorferry import params
+from tensorferry.params import _launch, _library
 
 STEPS, MANY_STEPS = 20, 220
 KINDS = "sgd", "nesterov", "adamw"
@@ -89,9 +92,9 @@ def two_hosts(brokers, serve):
 # ---- Four trainers, two servers, two brokers ---------------------------------------------------
 
 
-def on_servers(model, kind, **options):
+def on_servers(model, kind, trainer=None, **options):
     optimizer = optimizer_for(model, kind)
-    trainer = params.join(timeout=PATIENCE)
+    trainer = trainer or params.join(timeout=PATIENCE)
     return contextlib.closing(
         params.ServerOptimizer(model, optimizer, trainer, slice_bytes=4096, **options)
     )
@@ -143,7 +146,7 @@ def test_each_synchronous_mode_matches_one_process(two_hosts, digits, tmp_path):
 
 def train_asynchronously(rank, digits):
     model = network()
-    with on_servers(model, "adamw", staleness=2) as optimizer:
+    with on_servers(model, "adamw", staleness=2, overlap=True) as optimizer:
         reached = accuracy(train(model, optimizer, digits, range(MANY_STEPS), rank, 4), digits)
     return reached, rank or accuracy(train_alone(digits, "adamw", MANY_STEPS), digits)
 
@@ -156,7 +159,9 @@ def test_asynchronous_training_reaches_the_same_accuracy(two_hosts, digits):
 
 def train_and_restore(rank, digits):
     model = network()
-    with on_servers(model, "adamw") as optimizer:
+    trainer = params.join(timeout=PATIENCE)
+    trainer.declare({"loss": torch.ones(1)})  # The job that restores has no such group.
+    with on_servers(model, "adamw", trainer) as optimizer:
         train(model, optimizer, digits, range(5), rank, 4)
         optimizer.save("run")
         straight = train(model, optimizer, digits, range(5, 10), rank, 4)
@@ -284,6 +289,85 @@ def test_the_rank_that_ran_the_broker_is_named_when_it_dies():
     launch(outlive_rank_0, 2, dying=0)
 
 
+def end_without_closing(rank, ending):
+    trainer = params.join(timeout=PATIENCE, host_pool="64MiB")
+    ones, total = torch.ones(100_000), torch.zeros(100_000)
+    trainer.declare({"w": ones}, "sum", staleness=1)
+    if rank == 0:
+        multiprocessing.util.Finalize(None, ending.touch, exitpriority=9)
+        return None
+    wait_until(ending.exists, "rank 0 to end")
+    for _ in range(3):  # The second needs rank 0 to have left, and its server to have stayed.
+        trainer.reduce({"w": ones}, {"w": total})
+        trainer.wait()
+    return total.unique().tolist()
+
+
+def test_a_rank_of_multiprocessing_serves_the_others_to_the_end(tmp_path):
+    assert launch(end_without_closing, 2, tmp_path / "ending") == [None, [3]]
+
+
+def join_from_different_parents(rank, meeting):
+    os.getppid = os.getpid
+    with pytest.raises(TimeoutError, match=rf"trainer {1 - rank} was not found.*MASTER_PORT"):
+        params.join(timeout=0.5, host_pool="64MiB")
+    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
+    with params.join(timeout=PATIENCE, host_pool="64MiB") as trainer:
+        trainer.declare({"w": torch.ones(1)})
+    here = os.uname()
+    os.uname = lambda: os.uname_result((here[0], f"node{rank}", *here[2:]))
+    with pytest.raises(ValueError, match=r"on node0 and node1.*needs servers"):
+        params.join(timeout=PATIENCE)
+
+
+def test_ranks_meet_through_torch_distributed_or_are_told_how_to(tmp_path):
+    launch(join_from_different_parents, 2, tmp_path / "meeting")
+
+
+def test_threads_join_as_ranks_and_weight_decay_is_alike_at_any_staleness(client):
+    def decay_to_rest(rank):
+        """Each rests where the weight decay cancels the gradient."""
+        with params.join(rank=rank, world_size=3, client=client, timeout=PATIENCE) as trainer:
+            for staleness in 0, 1:
+                w = {"w": torch.zeros(1)}
+                group = trainer.declare(w, params.SGD(0.5, weight_decay=1), staleness=staleness)
+                for _ in range(25):
+                    trainer.reduce({"w": -torch.ones(1)}, w)
+                    trainer.wait()
+                group.forget()
+                yield w["w"].item()
+
+    with ThreadPoolExecutor(3) as pool:
+        for weights in pool.map(list, map(decay_to_rest, range(3))):
+            assert weights == pytest.approx([1, 1], abs=1e-4)
+
+
+def partly_frozen(seed):
+    model = network(seed)
+    model[0].bias.requires_grad_(False)
+    for name, values in {
+        "large": torch.randn(1100, 1000).t(),
+        "narrow": torch.randn(()).bfloat16(),
+        "wide": torch.randn(5).double(),
+        "quantized": torch.randint(-128, 128, (300,), dtype=torch.int8),
+        "empty": torch.ones(0),
+    }.items():
+        model.register_parameter(name, torch.nn.Parameter(values, requires_grad=False))
+    return model
+
+
+def start_partly_frozen(rank):
+    model = partly_frozen(rank)
+    optimizer = torch.optim.SGD(model[0].parameters())
+    trainer = params.join(timeout=PATIENCE, host_pool="64MiB")
+    params.ServerOptimizer(model, optimizer, trainer).close()
+    torch.testing.assert_close(model.state_dict(), partly_frozen(0).state_dict(), rtol=0, atol=0)
+
+
+def test_parameters_that_are_not_stepped_start_from_rank_0_too():
+    launch(start_partly_frozen, 2)
+
+
 # ---- One trainer -------------------------------------------------------------------------------
 
 
@@ -323,6 +407,20 @@ def test_a_view_stays_mapped_after_its_client_is_closed(broker):
     wait_until(lambda: broker.stats()["pools"][0]["used_bytes"] == 0, "an empty pool")
 
 
+def test_a_write_to_a_view_stays_in_this_process(trainer):
+    keys = {"a": torch.arange(3000.0), "b": torch.ones(4)}
+    trainer.declare(keys, params.SGD(1), slice_bytes=4096)
+    stale = []
+    for _ in range(2):  # The second pull finds the servers' parameters as they were.
+        trainer.pull(dict.fromkeys(keys))
+        trainer.wait()
+        for key, values in keys.items():
+            stale += [shard.div_(2) for shard in trainer.view(key)]
+            assert torch.equal(torch.cat(trainer.view(key)), values / 2)
+    trainer.close()
+    assert all(shard.fill_(1).all() for shard in stale)
+
+
 def test_wrong_calls_say_why_and_leave_the_job_unharmed(trainer):
     w = torch.ones(4)
     group = trainer.declare({"w": w})
@@ -332,7 +430,7 @@ def test_wrong_calls_say_why_and_leave_the_job_unharmed(trainer):
         (lambda: trainer.declare({"w": w}), "declared twice"),
         (lambda: trainer.declare({"i": w.long()}), "servers take float32"),
         (lambda: trainer.declare({"v": w}, "mean"), "a rule is"),
-        (lambda: trainer.declare({"v": w}, params.SGD(-1)), "learning_rate is -1"),
+        (lambda: trainer.declare({"v": w}, params.SGD(-1)), r"\(lr\) is -1"),
         (lambda: trainer.declare({"v": w}, staleness=-1), "staleness must be"),
         (lambda: trainer.declare({"v\0": w}), "is no name"),
         (lambda: trainer.declare({}), "a group has 1 to"),
@@ -358,26 +456,111 @@ def test_wrong_calls_say_why_and_leave_the_job_unharmed(trainer):
         trainer.wait()
 
 
-def misuse_the_optimizer(rank, digits):
+@contextlib.contextmanager
+def one_weight(**options):
+    model = torch.nn.Linear(1, 1)
+    model.weight.data.fill_(1)
+    model.bias.requires_grad_(False)
+    optimizer = params.ServerOptimizer(model, torch.optim.SGD(model.parameters(), 0.1), **options)
+    with contextlib.closing(optimizer):
+        yield model, optimizer
+
+
+def backward(model, factor=1.0):
+    (model(torch.ones(1)) * factor).backward()
+
+
+def step_after(change):
+    def habit(model, optimizer):
+        optimizer.zero_grad()
+        backward(model)
+        change(model, optimizer)
+        optimizer.step()
+
+    return habit
+
+
+def scale(model, optimizer):
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(model(torch.ones(1))).backward()
+    scaler.step(optimizer)
+
+
+def skip(model, optimizer):
+    backward(model, torch.nan)
+    optimizer.zero_grad()
+
+
+step_plainly = step_after(lambda *_: None)
+
+# The weight after each, and what overlap=True says of it, where it can tell.
+HABITS = {
+    scale: (0.9, "GradScaler"),
+    skip: (1, "zero_grad"),
+    step_after(lambda m, _: backward(m)): (0.8, "second gradient"),
+    step_after(lambda m, _: m.weight.grad.clamp_(max=0.1)): (0.99, "'weight' was changed"),
+    step_after(lambda m, _: m.weight.grad.data.clamp_(max=0.1)): (0.99, None),
+    step_after(lambda m, _: setattr(m.weight, "grad", m.weight.grad / 10)): (0.99, "was changed"),
+    step_after(lambda _, o: o.param_groups[0].update(lr=0.01)): (0.99, "settings were changed"),
+}
+
+
+def misuse_the_optimizer(rank, folder):
+    os.chdir(folder)
     model = network()
     with pytest.raises(ValueError, match="not RMSprop: use ddp_hook"):
         params.ServerOptimizer(model, torch.optim.RMSprop(model.parameters()))
     with pytest.raises(ValueError, match="do not support amsgrad"):
         params.ServerOptimizer(model, torch.optim.AdamW(model.parameters(), amsgrad=True))
-    with on_servers(model, "sgd") as optimizer:
-        loss_of(model, digits, 0).backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01)
-        with pytest.raises(ValueError, match=r"changed after it had left.*overlap=False"):
-            optimizer.step()
-        losses = [loss_of(model, digits, step) for step in range(2)]
-        losses[0].backward()
-        with pytest.raises(ValueError, match=r"second gradient.*overlap=False"):
-            losses[1].backward()
-    loss_of(model, digits, 0).backward()  # The model is its own again.
+
+    for habit, (expected, refusal) in HABITS.items():
+        with one_weight() as (model, optimizer):
+            habit(model, optimizer)
+            assert model.weight.item() == pytest.approx(expected), habit
+        if refusal:
+            with one_weight(overlap=True) as (model, optimizer):
+                with pytest.raises(ValueError, match=f"{refusal}.*overlap=False"):
+                    habit(model, optimizer)
+            backward(model)  # The model is its own again.
+
+    for overlap in False, True:
+        with one_weight(overlap=overlap) as (model, optimizer):
+            optimizer.save("run")
+            model.load_state_dict({"weight": torch.full((1, 1), 5.0)}, strict=False)
+            with pytest.raises(ValueError, match=r"'weight' was changed here.*restore"):
+                step_plainly(model, optimizer)
+            optimizer.restore("run")
+            step_plainly(model, optimizer)
+            assert model.weight.item() == pytest.approx(0.9)
+            model.bias.requires_grad_(True)
+            with pytest.raises(ValueError, match="'bias' has a gradient, but was frozen"):
+                step_plainly(model, optimizer)
 
 
-def test_the_optimizer_refuses_what_it_would_get_wrong(broker, digits):
-    launch(misuse_the_optimizer, 1, digits, sockets=[broker.socket])
+def test_the_optimizer_follows_a_training_loop_or_refuses_it(broker, tmp_path):
+    launch(misuse_the_optimizer, 1, tmp_path, sockets=[broker.socket])
+
+
+def test_closing_a_server_lets_its_waiters_out_first(client, monkeypatch):
+    inside, at_close = [], []
+    wait, close = _library.server_wait, _library.server_close
+
+    def counted_wait(*arguments):
+        inside.append(None)
+        status = wait(*arguments)
+        inside.pop()
+        return status
+
+    monkeypatch.setattr(_library, "server_wait", counted_wait)
+    monkeypatch.setattr(
+        _library, "server_close", lambda s: (at_close.append(len(inside)), close(s))
+    )
+    with ThreadPoolExecutor(2) as pool:
+        with params.Server(client, "ps", threads=1) as server:
+            waits = [pool.submit(server.wait) for _ in range(2)]
+            wait_until(lambda: len(inside) == 2, "both waits to begin")
+        assert [each.exception().errno for each in waits] == [errno.EBADF] * 2
+    assert at_close == [0]
 
 
 def test_a_wait_names_the_late_trainer_and_can_be_interrupted(client):
@@ -416,7 +599,12 @@ def test_a_wait_names_the_late_trainer_and_can_be_interrupted(client):
         signal.signal(signal.SIGINT, former)
         assert refusals == [errno.EBUSY]
 
-        trainers[1].reduce({"w": values[1]})
+        trainers[0].timeout = 0
+        with pytest.raises(TimeoutError):
+            trainers[0].wait()
+        threading.Timer(0.1, trainers[1].reduce, [{"w": values[1]}]).start()
+        trainers[0].wait(timeout=None)
+        trainers[0].timeout = PATIENCE
         for trainer, result in zip(trainers, values, strict=True):
             trainer.wait()
             assert result.tolist() == [2] * 4
@@ -428,8 +616,13 @@ def test_a_wait_names_the_late_trainer_and_can_be_interrupted(client):
 def test_a_launch_that_cannot_work_says_what_to_do(broker, monkeypatch):
     with pytest.raises(TimeoutError, match="is `ferry params serve absent` running"):
         params.join("absent", timeout=0.1)
+    with tensorferry.connect() as client, pytest.raises(ValueError, match="FERRY_PARAMS_SERVERS"):
+        params.Trainer(client)
     with pytest.raises(ValueError, match="rank 2 is not among 2 trainers"):
         params.join(rank=2, world_size=2)
+    monkeypatch.setattr(_launch, "_SILENCE_SECONDS", 0)
+    with pytest.warns(match="still waiting for the other ranks"), pytest.raises(TimeoutError):
+        params.join(rank=0, world_size=2, timeout=0.3)
     monkeypatch.setenv("WORLD_SIZE", "8")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     with pytest.raises(ValueError, match="a job on several hosts needs servers"):
@@ -453,6 +646,48 @@ def test_serve_once_ends_with_its_job(broker, serve):
     with pytest.raises(TimeoutError):
         params.join("ps", rank=0, world_size=2, timeout=1)
     assert server.wait(PATIENCE) == 1 and "trainer 0" in server.stderr.read()
+
+
+def raise_in_rank_1(rank):
+    with pytest.raises((KeyError, tensorferry.Error)) as raised, params.join("ps") as trainer:
+        trainer.declare({"w": torch.ones(4)}, staleness=1)
+        if rank == 1:
+            raise KeyError("bug")
+        for _ in range(2):
+            trainer.reduce({"w": torch.ones(4)})
+            trainer.wait()
+    return str(raised.value)
+
+
+def raise_uncaught(socket):
+    raise KeyError(params.join("ps", client=tensorferry.connect(socket)).rank)
+
+
+def test_a_trainer_that_raises_fails_the_job_and_says_why(broker, client, serve, monkeypatch):
+    server = serve(broker, "ps", "--once")
+    told, _ = launch(raise_in_rank_1, 2, sockets=[broker.socket])
+    assert told.startswith("trainer 1 (pid ") and told.endswith("gave up: KeyError: 'bug'")
+    assert server.wait(PATIENCE) == 1 and told in server.stderr.read()
+
+    with params.Server(client, "ps", threads=1) as server:
+        child = multiprocessing.get_context("forkserver").Process(
+            target=raise_uncaught, args=(broker.socket,)
+        )
+        child.start()
+        with pytest.raises(tensorferry.Error, match="gave up: KeyError: 0"):
+            server.wait(PATIENCE)
+        child.join()
+
+    monkeypatch.setenv("FERRY_PARAMS_SERVERS", "ps")
+    with params.Server(client, "ps", threads=1) as server:
+        with pytest.raises(SystemExit), params.Trainer(client):
+            sys.exit(0)
+        server.wait(PATIENCE)
+    for start in "", "x":  # One of the two is cut inside a character.
+        with params.Server(client, "ps", threads=1) as server:
+            params.Trainer(client).abort(start + "%s\0\ud800" + "é" * 5000)
+            with pytest.raises(tensorferry.Error, match=r"gave up: x?%s \?éé"):
+                server.wait(PATIENCE)
 
 
 @pytest.mark.parametrize(
@@ -492,10 +727,15 @@ def train_on_the_gpu(rank, digits, servers_on, meeting):
                 model[-1].weight.register_hook(delay)
                 optimizer = optimizer_for(model, "sgd")
                 if way == "servers":
-                    optimizer = params.ServerOptimizer(model, optimizer, trainer)
+                    optimizer = params.ServerOptimizer(model, optimizer, trainer, overlap=True)
                 else:
                     model = in_ddp(model, trainer, meeting, gradient_as_bucket_view=way == "views")
                 results[way] = train(model, optimizer, digits, range(STEPS), rank, 2)
+        ones = torch.ones(5000, device="cuda")
+        trainer.declare({"viewed": ones}, "sum")
+        trainer.reduce({"viewed": ones}, {"viewed": None})
+        trainer.wait()
+        assert torch.cat([shard.div_(2) for shard in trainer.view("viewed")]).eq(1).all()
     return results
 
 

@@ -483,6 +483,30 @@ static void a_late_trainer_is_named_and_one_that_leaves_early_fails_the_round(vo
     job_finish(&job);
 }
 
+static void give_up(void)
+{
+    ferry_tensor key = vector_of("w", 1000, 1);
+    declare(&key, 1, GROUP_OPTIONS(.staleness = 1));
+    shared->count++;
+    wait_until(shared->count == 2);
+    if (rank == 1) {
+        ferry_params_abort(trainer, "its disk is full");
+        trainer = NULL;
+        return;
+    }
+    wait_until(ferry_params_wait(trainer, NULL, NULL, SOON) == -EPIPE);
+    assert_error_mentions("trainer 1 (pid");
+    assert_error_mentions("gave up: its disk is full");
+}
+
+static void a_trainer_that_aborts_fails_even_an_asynchronous_job(void **state)
+{
+    begin(state, 2, 2);
+    job_start_servers(&job, -EPIPE);
+    job_start_trainers(&job, give_up);
+    job_finish(&job);
+}
+
 static void idle(void)
 {
     ferry_tensor key = vector_of("w", 100000, 1);
@@ -524,6 +548,7 @@ int main(void)
         NEAR_AND_FAR(a_killed_server_is_named_and_no_half_sum_is_returned),
         TEST_PLACED(a_lost_host_is_named, PLACED_REMOTE_SENDER),
         NEAR_AND_FAR(a_late_trainer_is_named_and_one_that_leaves_early_fails_the_round),
+        NEAR_AND_FAR(a_trainer_that_aborts_fails_even_an_asynchronous_job),
         SYSTEM_TEST(an_idle_job_sleeps),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -80,6 +80,27 @@ static void pieces_cover_each_key_once_and_never_overlap_in_a_slice(void **state
     }
 }
 
+/* Checkpoints depend on this: 0xbf9cf968 is the published FNV-1a hash of "foobar". */
+static void parameters_are_placed_by_name_and_other_groups_by_number(void **state)
+{
+    (void)state;
+    ferry_tensor key = {"foobar", .shape = &(int64_t){1}, .ndim = 1, .dtype = FERRY_FLOAT32};
+    for (ferry_params_rule rule = FERRY_PARAMS_AVERAGE; rule <= FERRY_PARAMS_ADAMW; rule++) {
+        void *declaration;
+        size_t bytes;
+        ferry_params_group_options options = {.rule = rule};
+        assert_int_equal(plan_declare(&key, 1, &options, &declaration, &bytes), 0);
+        for (uint32_t group = 0; group < 3; group++) {
+            struct plan plan;
+            assert_int_equal(plan_build(&plan, declaration, bytes, group, 1021), 0);
+            assert_int_equal(plan.slices[0].server,
+                             rule >= FERRY_PARAMS_SGD ? 0xbf9cf968 % 1021 : group);
+            plan_destroy(&plan);
+        }
+        free(declaration);
+    }
+}
+
 static void bad_sizes_and_cut_declarations_are_refused(void **state)
 {
     (void)state;
@@ -168,6 +189,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(one_huge_layer_loads_all_servers_alike),
         cmocka_unit_test(pieces_cover_each_key_once_and_never_overlap_in_a_slice),
+        cmocka_unit_test(parameters_are_placed_by_name_and_other_groups_by_number),
         cmocka_unit_test(bad_sizes_and_cut_declarations_are_refused),
         cmocka_unit_test(steps_start_on_their_last_input_and_run_by_priority),
     };

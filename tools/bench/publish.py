@@ -114,11 +114,17 @@ def section(group: str, cases: list[Case], results: Results) -> list[str]:
 
 
 def headlines(cases: dict[str, Case], results: Results) -> list[str]:
-    rows = [
-        [case["headline"], amount(own, "ours"), case["baseline"], number(own["speedup"])]
-        for case in cases.values()
-        if "headline" in case and (own := own_result(case, results))
-    ]
+    rows = []
+    for case in cases.values():
+        if "headline" in case and (own := own_result(case, results)):
+            shown = {case["headline"]: own}
+            for each in results[case.name]:
+                if each["case"] == f"{case.name}-{case.get('beside')}":
+                    shown[f"the same, {each['note']}"] = each
+            rows += [
+                [work, amount(result, "ours"), case["baseline"], number(result["speedup"])]
+                for work, result in shown.items()
+            ]
     return table("work tensorferry against speedup", rows)
 
 

@@ -410,6 +410,7 @@ static void compare(const char *name, void (*describe)(void), bool is_apart)
 static void push_pull(void)
 {
     compare("googlenet", googlenet, false);
+    compare("googlenet-apart", googlenet, true);
     compare("resnet50", resnet50, false);
     compare("resnet50-apart", resnet50, true);
     compare("alexnet", alexnet, false);

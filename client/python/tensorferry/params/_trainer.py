@@ -8,11 +8,14 @@ from __future__ import annotations
 import atexit
 import contextlib
 import errno
+import multiprocessing.util
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Mapping
 from ctypes import POINTER, byref, c_int64, c_size_t, c_void_p, pointer
+from types import EllipsisType
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -79,6 +82,26 @@ def _describe(tensors: Mapping[str, torch.Tensor | None]) -> Any:
     return array
 
 
+def _cause_of(error: BaseException | None) -> str | None:
+    """Why a trainer that ends with `error` has failed, or None if it has not."""
+    if error is None or isinstance(error, GeneratorExit):
+        return None
+    if isinstance(error, SystemExit) and not error.code:
+        return None
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+class _Hold:
+    """Keeps a view's memory mapped for as long as its tensors live."""
+
+    def __init__(self, client: Client, stream: int) -> None:
+        self.handle = c_void_p()
+        held = contextlib.ExitStack()
+        held.enter_context(client.borrow())
+        held.callback(_library.release, self.handle, stream)
+        weakref.finalize(self, held.close).atexit = False
+
+
 class Group:
     """Keys that were declared together."""
 
@@ -105,18 +128,21 @@ class Group:
 class Trainer:
     """A member of a job. `join` makes one from torchrun's environment.
 
-    `timeout` bounds each wait for the others, in seconds. Work on a GPU is ordered on torch's
-    current stream. When a trainer or a server dies, every later call raises an Error naming it.
+    `servers` default to $FERRY_PARAMS_SERVERS. `timeout` bounds each wait for the others, in
+    seconds. Work on a GPU is ordered on torch's current stream. When a trainer or a server dies,
+    every later call raises an Error naming it.
     """
 
     def __init__(
         self,
         client: Client,
-        servers: str,
+        servers: str | None = None,
         rank: int = 0,
         world_size: int = 1,
         timeout: float | None = 1800,
     ) -> None:
+        if servers is None:
+            servers = os.environ.get("FERRY_PARAMS_SERVERS", "")
         self.client, self.servers, self.timeout = client, servers, timeout
         self.rank, self.world_size = rank, world_size
         self._handle = c_void_p()
@@ -146,6 +172,8 @@ class Trainer:
             self._check(status)
             self._held.push(held.pop_all())
         atexit.register(self._close_at_exit)
+        # multiprocessing's children skip atexit. Clients close at priority 0, which is later.
+        self._finalizer = multiprocessing.util.Finalize(None, self._close_at_exit, exitpriority=1)
 
     def _deadline(self) -> int:
         return _native.deadline(self.timeout)
@@ -253,10 +281,13 @@ class Trainer:
         ordered = gradients if results is None else {key: results[key] for key in gradients}
         self._start(_library.reduce, gradients, ordered)
 
-    def wait(self, key: str | None = None, timeout: float | None = None) -> None:
-        """Wait for one key or for all. A TimeoutError says who is late, and cancels nothing."""
+    def wait(self, key: str | None = None, timeout: float | EllipsisType | None = ...) -> None:
+        """Wait for one key or for all. A TimeoutError says who is late, and cancels nothing.
+
+        `timeout` defaults to the trainer's, and None waits for ever.
+        """
         name = None if key is None else _library.encode(key)
-        deadline = self._deadline() if timeout is None else _native.deadline(timeout)
+        deadline = _native.deadline(self.timeout if timeout is ... else timeout)
         keys = [*self._sources, *self._targets] if key is None else [key]
         self._call(_library.wait, self._handle, name, self._stream(), deadline)
         for done in keys:
@@ -265,19 +296,24 @@ class Trainer:
             if landing is not None and target is not None and landing is not target:
                 target.copy_(landing)
 
-    def view(self, key: str) -> list[torch.Tensor]:
+    def view(self, key: str, *, readonly: bool = False) -> list[torch.Tensor]:
         """A result that was pulled with None, as flat shards in the pool.
 
-        They are mapped read-only, so a write ends the process. They hold the result until the key
-        is next pushed or pulled, or the trainer is closed.
+        They hold the result until the key is next pushed or pulled. What is written to them stays
+        in this process: on the host a page is copied when it is written, and on a GPU the shards
+        are copies, unless `readonly` promises that nothing will write to them.
         """
-        shards, count = POINTER(_library.Tensor)(), c_size_t()
-        self._call(_library.view, self._handle, _library.encode(key), byref(shards), byref(count))
-        names = {code: name for name, code in _native.dtypes().items()}
-        mapped = contextlib.ExitStack()  # The pool stays mapped for as long as the views live.
-        mapped.enter_context(self.client.borrow())
+        name, shards, count = _library.encode(key), POINTER(_library.Tensor)(), c_size_t()
+        self._call(_library.view, self._handle, name, byref(shards), byref(count))
+        gpus = {shard.device for shard in shards[: count.value]} - {HOST}
+        stream = torch_stream(min(gpus)) if gpus else 0
+        which = _native.WRITABLE_HOST | (0 if readonly else _native.WRITABLE_GPU)
+        hold = _Hold(self.client, stream)
+        arguments = which, stream, self._deadline(), byref(hold.handle)
+        self._call(_library.make_writable, self._handle, name, *arguments)
+        names = {code: dtype for dtype, code in _native.dtypes().items()}
         return [
-            torch.from_dlpack(_native.view(s.data, names[s.dtype], [s.shape[0]], s.device, mapped))
+            torch.from_dlpack(_native.view(s.data, names[s.dtype], [s.shape[0]], s.device, hold))
             for s in shards[: count.value]
         ]
 
@@ -293,13 +329,18 @@ class Trainer:
 
     def close(self) -> None:
         """Leave the job. This also happens when the process exits."""
-        self._close(has_failed=False)
+        self._close(None)
+
+    def abort(self, why: str) -> None:
+        """Fail the job, and tell the others why. An exception that ends the trainer does this."""
+        self._close(str(why))
 
     def _close_at_exit(self) -> None:
         if not self._calls:  # Otherwise a daemon thread is in mid-round, and the exit tells all.
-            self._close(has_failed=hasattr(sys, "last_value"))
+            uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+            self._close(_cause_of(sys.exc_info()[1] or uncaught))
 
-    def _close(self, has_failed: bool) -> None:
+    def _close(self, cause: str | None) -> None:
         if self._pid != os.getpid():
             return
         with self._lock:
@@ -309,22 +350,26 @@ class Trainer:
         if not handle:
             return
         atexit.unregister(self._close_at_exit)
+        self._finalizer.cancel()
         with self._held:
-            _library.leave(handle)
+            if cause is None:
+                _library.leave(handle)
+            else:
+                _library.abort(handle, cause.replace("\0", " ").encode(errors="replace"))
             self._sources.clear()
             self._targets.clear()
             if self._server:
                 # Only asynchronous trainers go on for long without this one. Others may be stuck
                 # in some other collective, which nothing but this process's exit will end.
-                goes_on = self._is_asynchronous and not has_failed
+                goes_on = self._is_asynchronous and cause is None
                 with contextlib.suppress(Error, TimeoutError):
                     self._server.wait(self.timeout if goes_on else _LINGER_SECONDS)
 
     def __enter__(self) -> Trainer:
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        self._close(has_failed=kind is not None)
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self._close(_cause_of(error))
 
     def __repr__(self) -> str:
         state = f"on {self.servers}" if self._handle else "closed"
