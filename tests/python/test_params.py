@@ -518,9 +518,9 @@ def misuse_the_optimizer(rank, folder):
             habit(model, optimizer)
             assert model.weight.item() == pytest.approx(expected), habit
         if refusal:
-            with one_weight(overlap=True) as (model, optimizer):
-                with pytest.raises(ValueError, match=f"{refusal}.*overlap=False"):
-                    habit(model, optimizer)
+            refused = pytest.raises(ValueError, match=f"{refusal}.*overlap=False")
+            with one_weight(overlap=True) as (model, optimizer), refused:
+                habit(model, optimizer)
             backward(model)  # The model is its own again.
 
     for overlap in False, True:

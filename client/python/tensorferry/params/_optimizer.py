@@ -75,7 +75,7 @@ class ServerOptimizer(torch.optim.Optimizer):
     Every trainer starts from rank 0's parameters. A parameter with no gradient pushes zeros.
 
     With `overlap`, each gradient leaves as soon as `backward()` has it, so `backward()` itself
-    commits the step. That rules out clipping, scaling or accumulating gradients, and skipping steps.
+    commits the step. That rules out skipping steps, and clipping, scaling or accumulating.
     """
 
     def __init__(
