@@ -104,8 +104,8 @@ struct space *core_add_space(struct core *core, const char *name, const struct p
                              unsigned pool_count, void *space_context);
 void core_set_quotas(struct space *space, const struct space_quotas *quotas);
 
-/** `reason` is NULL on success. Otherwise allocations that need the segment fail with it. */
-void core_segment_committed(struct space *space, unsigned pool, uint32_t segment,
+/** Of the pool `index`. `reason` is NULL on success; else allocations that need it fail so. */
+void core_segment_committed(struct space *space, unsigned index, uint32_t segment,
                             const char *reason);
 
 /** One duty cycle: poll busy lanes, run timers, act on all events so far and transmit the results.

@@ -1,4 +1,4 @@
-ferry_add_test(chaos chaos SOURCES chaos.c cargo.c ledger.c workload.c LIBRARIES system_support)
+ferry_add_test(chaos system SOURCES chaos.c cargo.c ledger.c workload.c LIBRARIES system_support)
 add_dependencies(chaos ferryd)
 if(FERRY_CUDA)
   find_package(CUDAToolkit REQUIRED)
