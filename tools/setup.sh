@@ -55,7 +55,7 @@ install_packages() {
     quietly "${apt[@]}" update && quietly "${apt[@]}" install --no-install-recommends "${missing[@]}"
 }
 
-# install_python_packages REQUIREMENT...: after install_packages. Points $python at the environment that has them.
+# install_python_packages REQUIREMENT...: after install_packages. Points $python at their home.
 install_python_packages() {
     if is_offline || [[ -n ${FERRY_VENV:-} ]]; then
         return
