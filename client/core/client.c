@@ -174,6 +174,7 @@ static void after_fork_in_child(void)
         list_each (port, &client->ports)
             port_close_descriptors(owner_of(port, struct port, node));
     }
+    gpu_forsake_parent();
     after_fork();
 }
 

@@ -60,6 +60,10 @@ void gpu_work_free(struct gpu_work *work)
 {
 }
 
+void gpu_forsake_parent(void)
+{
+}
+
 void gpu_destroy(struct gpu *gpu)
 {
 }

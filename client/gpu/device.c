@@ -74,7 +74,6 @@ static int device_create(struct gpu *gpu, int ordinal)
     }
     /* Before any work can reach a pool: should this process die, its memory must outlast that. */
     gpu->client->page->uses_gpu = 1;
-    forks_guard();
     gpu->devices[ordinal] = device;
     return 0;
 }

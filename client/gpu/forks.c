@@ -2,45 +2,40 @@
  *
  * The driver stops a process's GPU work when the last of its descriptors is closed. A child that
  * held them, as a data loader's workers do, would let a killed parent go on writing to pool memory
- * after the broker has seen it exit. CUDA is of no use to the child, so it loses nothing. */
+ * after the broker has seen it exit. Once the parent has started CUDA, the child cannot use it. */
 #include <dirent.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "client/gpu/state.h"
+#include "client/gpu/gpu.h"
 
-static bool leads_to_the_driver(DIR *folder, const char *name)
+/* The next descriptor whose path begins with `prefix`, or -1. */
+static int next_descriptor(DIR *folder, const char *prefix)
 {
-    static const char prefix[] = "/dev/nvidia";
-    char target[sizeof prefix - 1];
-    return readlinkat(dirfd(folder), name, target, sizeof target) == sizeof target &&
-           memcmp(target, prefix, sizeof target) == 0;
+    char target[32];
+    size_t length = strlen(prefix);
+    for (struct dirent *entry; (entry = readdir(folder));)
+        if (readlinkat(dirfd(folder), entry->d_name, target, length) == (ssize_t)length &&
+            memcmp(target, prefix, length) == 0)
+            return (int)strtol(entry->d_name, NULL, 10);
+    return -1;
 }
 
-/* Their numbers stay taken, since the driver's library still counts them as its own. */
-static void drop_driver_descriptors(void)
+void gpu_forsake_parent(void)
 {
-    DIR *folder = opendir("/proc/self/fd");
+    DIR *folder = access("/dev/nvidiactl", F_OK) == 0 ? opendir("/proc/self/fd") : NULL;
     if (!folder)
         return;
-    int nothing = open("/dev/null", O_RDWR | O_CLOEXEC);
-    for (struct dirent *entry; nothing >= 0 && (entry = readdir(folder));)
-        if (leads_to_the_driver(folder, entry->d_name))
-            dup3(nothing, (int)strtol(entry->d_name, NULL, 10), O_CLOEXEC);
-    if (nothing >= 0)
+    bool has_started_cuda = next_descriptor(folder, "/dev/nvidia-uvm") >= 0;
+    int nothing = has_started_cuda ? open("/dev/null", O_RDWR | O_CLOEXEC) : -1;
+    if (nothing >= 0) {
+        /* The numbers stay taken, since the driver's library still counts them as its own. */
+        rewinddir(folder);
+        for (int fd; (fd = next_descriptor(folder, "/dev/nvidia")) >= 0;)
+            dup3(nothing, fd, O_CLOEXEC);
         close(nothing);
+    }
     closedir(folder);
-}
-
-static void register_handler(void)
-{
-    pthread_atfork(NULL, NULL, drop_driver_descriptors);
-}
-
-void forks_guard(void)
-{
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, register_handler);
 }

@@ -48,5 +48,8 @@ int gpu_work_wait(struct gpu_work *work, int64_t deadline);
 /** Only once it has finished. NULL is ignored. */
 void gpu_work_free(struct gpu_work *work);
 
+/** In a forked child: stop keeping the GPU contexts of the parent alive. Makes no CUDA call. */
+void gpu_forsake_parent(void);
+
 /** Undo everything, with nothing pending. May be called from a `done`. NULL is ignored. */
 void gpu_destroy(struct gpu *gpu);

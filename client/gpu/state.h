@@ -113,11 +113,6 @@ CUresult fence_new(struct device *device, struct fence **fence);
 /** Locked. NULL is ignored. */
 void fence_drop(struct fence *fence);
 
-/* ---- forks.c ------------------------------------------------------------------------------- */
-
-/** From now on, children that this process forks do not keep its GPU contexts alive. */
-void forks_guard(void);
-
 /* ---- groups.c ------------------------------------------------------------------------------ */
 
 enum group_stream {

@@ -300,8 +300,7 @@ static void hang_with_a_kernel_and_a_forked_child(void *unused)
     (void)unused;
     gpu_start();
     assert_cuda(cuda.cuMemHostRegister(haunt, sizeof *haunt, CU_MEMHOSTREGISTER_DEVICEMAP));
-    ferry_message *draft = draft_on(client_of(broker, "doomed"), GPU0, 10 * MiB);
-    gated_copy_at(&haunt->gate, NULL, payload_of(draft)->data, pattern_on(GPU0, KiB, 2), KiB);
+    ferry_client *client = client_of(broker, "doomed");
     int started[2];
     char nothing;
     assert_int_equal(pipe(started), 0);
@@ -314,6 +313,8 @@ static void hang_with_a_kernel_and_a_forked_child(void *unused)
     }
     close(started[1]);
     assert_int_equal(read(started[0], &nothing, 1), 0);
+    ferry_message *draft = draft_on(client, GPU0, 10 * MiB);
+    gated_copy_at(&haunt->gate, NULL, payload_of(draft)->data, pattern_on(GPU0, KiB, 2), KiB);
     child_report_and_hang();
 }
 
