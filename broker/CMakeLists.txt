@@ -43,13 +43,13 @@ pkg_check_modules(libfabric REQUIRED libfabric>=1.17)
 pkg_check_modules(openssl REQUIRED IMPORTED_TARGET openssl>=3)
 pkg_check_modules(hwloc REQUIRED IMPORTED_TARGET hwloc)
 target_sources(ferry_daemon PRIVATE
-  io/link.c
-  io/link_address.c
-  io/link_config.c
-  io/link_peers.c
-  io/link_tls.c
-  io/link_wire.c
-  io/links.c
+  links/transport.c
+  links/address.c
+  links/config.c
+  links/peers.c
+  links/tls.c
+  links/wire.c
+  links/links.c
   move/domain.c
   move/endpoint.c
   move/fabric.c

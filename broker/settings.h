@@ -2,7 +2,7 @@
  * put into the forms that the broker's parts take. */
 #pragma once
 #include "broker/io/access.h"
-#include "broker/io/links.h"
+#include "broker/links/links.h"
 
 struct sources {
     const char *file; /* or NULL */

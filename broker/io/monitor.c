@@ -10,10 +10,10 @@
 #include <unistd.h>
 #include <utlist.h>
 
-#include "broker/io/links.h"
 #include "broker/io/log.h"
 #include "broker/io/loop.h"
 #include "broker/io/metrics.h"
+#include "broker/links/links.h"
 
 #define SAMPLE_AGE_NS INT64_C(1000000000)
 

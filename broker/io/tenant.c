@@ -7,10 +7,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "broker/io/links.h"
 #include "broker/io/log.h"
 #include "broker/io/loop.h"
 #include "broker/io/pulse.h"
+#include "broker/links/links.h"
 #include "broker/memory/cuda_pool.h"
 #include "broker/move/staging.h"
 #include "common/text.h"

@@ -10,7 +10,7 @@
 #include <strings.h>
 #include <unistd.h>
 
-#include "broker/io/links.h"
+#include "broker/links/links.h"
 #include "common/cuda/driver.h"
 
 #define UUID_TEXT_BYTES 41

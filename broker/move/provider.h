@@ -6,7 +6,7 @@
 #include <rdma/fabric.h>
 #include <rdma/fi_errno.h>
 
-#include "broker/io/links.h"
+#include "broker/links/links.h"
 #include "broker/move/ip.h"
 #include "broker/move/reason.h"
 

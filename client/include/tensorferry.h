@@ -206,8 +206,9 @@ typedef struct ferry_channel_options {
 /** Open `channel`, which is mailbox/NAME, queue/NAME or topic/NAME, with @BROKER appended if its
  * home is another broker. Waits for that broker, but not for the channel's other side.
  *
- * When the link to the home breaks, one call fails with -EHOSTDOWN, and later ones wait for the
- * broker to return. In the same way a mailbox's sender gets one -EPIPE when the owner goes. */
+ * When the link to the home breaks, one call fails with -EHOSTDOWN (or -ENOLINK, if a message was
+ * on its way), and later ones wait for the broker to return. In the same way a mailbox's sender
+ * gets one -EPIPE when the owner goes. */
 int ferry_sender_open(ferry_client *client, const char *channel,
                       const ferry_channel_options *options, int64_t deadline,
                       ferry_sender **sender);

@@ -8,7 +8,7 @@
 #include <sched.h>
 #include <unistd.h>
 
-#include "broker/io/link.h"
+#include "broker/links/transport.h"
 
 static void addresses_are_read_as_people_write_them(void **state)
 {

@@ -19,9 +19,9 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "broker/io/links.h"
 #include "broker/io/log.h"
 #include "broker/io/loop.h"
+#include "broker/links/links.h"
 
 #define MIB (UINT64_C(1) << 20)
 #define POOL_BYTES (32 * MIB)

@@ -1,6 +1,6 @@
 /* tests/fuzz/control_fuzz.c: a link's control connection. Each input is tried as it is, and again
  * as changes to a proper hello, which chance would hardly find. */
-#include "broker/io/link_wire.h"
+#include "broker/links/wire.h"
 #include "tests/fuzz/fuzz.h"
 
 static void read_messages(const uint8_t *data, size_t size)

@@ -1,5 +1,5 @@
 /* tests/fuzz/names_fuzz.c: the names of channels, and the addresses in them. */
-#include "broker/io/link_address.h"
+#include "broker/links/address.h"
 #include "common/text.h"
 #include "tests/fuzz/fuzz.h"
 

@@ -2,7 +2,7 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "broker/io/links.h"
+#include "broker/links/links.h"
 #include "broker/memory/cuda_pool.h"
 #include "tests/gpu/support.h"
 

@@ -1,11 +1,11 @@
-/* broker/io/link_peers.h: the other brokers by name: where they are, and what has passed between.
+/* broker/links/peers.h: the other brokers by name: where they are, and what has passed between.
  *
  * A peer outlives its links, so its counters never fall. Of those that are neither configured nor
  * in use, only the latest are remembered. */
 #pragma once
 #include <uthash.h>
 
-#include "broker/io/link_address.h"
+#include "broker/links/address.h"
 #include "broker/move/stream.h"
 
 #define PEERS_REMEMBERED_MAX 1024

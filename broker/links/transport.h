@@ -1,12 +1,13 @@
-/* broker/io/link.h: the transport under one of the core's links, from the dial to the teardown.
+/* broker/links/transport.h: the transport under one of the core's links, from the dial to the
+ * teardown.
  *
  * It resolves, connects, proves the key, exchanges hellos and opens the paths. From then on its
  * control connection carries only heartbeats and offers, so payload can never delay those. Whatever
  * goes wrong merely marks the transport; a timer ends it, so no callback has it freed underfoot. */
 #pragma once
-#include "broker/io/link_peers.h"
-#include "broker/io/link_tls.h"
-#include "broker/io/link_wire.h"
+#include "broker/links/peers.h"
+#include "broker/links/tls.h"
+#include "broker/links/wire.h"
 
 #define HEARTBEATS_PER_TIMEOUT 5
 #define SHUTTING_DOWN "the broker is shutting down" /* the one end that is no fault */

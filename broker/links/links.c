@@ -1,14 +1,14 @@
-/* broker/io/links.c: see links.h. The listening port, and the daemon's way to the transports. */
+/* broker/links/links.c: see links.h. The listening port, and the daemon's way to the transports. */
 #include <jansson.h>
 #include <limits.h>
 #include <poll.h>
 #include <sys/param.h>
 #include <unistd.h>
 
-#include "broker/io/link.h"
-#include "broker/io/link_config.h"
 #include "broker/io/log.h"
 #include "broker/io/loop.h"
+#include "broker/links/config.h"
+#include "broker/links/transport.h"
 #include "common/text.h"
 
 #define STRANGERS_MAX 512

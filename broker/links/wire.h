@@ -1,4 +1,4 @@
-/* broker/io/link_wire.h: what two brokers say on their control connection.
+/* broker/links/wire.h: what two brokers say on their control connection.
  *
  * Each message is a header and a body of a multiple of 8 bytes, little-endian. Both sides begin
  * with a hello, whose header and first field never change, so any two versions can tell each other

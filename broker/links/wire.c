@@ -1,5 +1,5 @@
-/* broker/io/link_wire.c: see link_wire.h. */
-#include "broker/io/link_wire.h"
+/* broker/links/wire.c: see wire.h. */
+#include "broker/links/wire.h"
 
 #include "common/text.h"
 

@@ -1,10 +1,10 @@
-/* broker/io/link_config.c: see link_config.h. */
-#include "broker/io/link_config.h"
+/* broker/links/config.c: see config.h. */
+#include "broker/links/config.h"
 
 #include <strings.h>
 
-#include "broker/io/link.h"
 #include "broker/io/loop.h"
+#include "broker/links/transport.h"
 
 #define PEER_TIMEOUT_DEFAULT (5 * NS_PER_SECOND)
 #define PEER_TIMEOUT_MIN (HEARTBEATS_PER_TIMEOUT * HEARTBEAT_MIN)

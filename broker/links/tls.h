@@ -1,4 +1,4 @@
-/* broker/io/link_tls.h: a link's control connection: TLS 1.3 on a non-blocking socket, in which the
+/* broker/links/tls.h: a link's control connection: TLS 1.3 on a non-blocking socket, in which the
  * cluster's key is the only credential that either side accepts. SIGPIPE must be ignored. */
 #pragma once
 #include <openssl/ssl.h>

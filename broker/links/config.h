@@ -1,7 +1,7 @@
-/* broker/io/link_config.h: the [fabric] section, checked and with its defaults filled in. */
+/* broker/links/config.h: the [fabric] section, checked and with its defaults filled in. */
 #pragma once
-#include "broker/io/link_address.h"
-#include "broker/io/link_tls.h"
+#include "broker/links/address.h"
+#include "broker/links/tls.h"
 #include "broker/move/fabric.h"
 
 /* Its strings are those of the struct links_config. */

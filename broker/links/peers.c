@@ -1,5 +1,5 @@
-/* broker/io/link_peers.c: see link_peers.h. */
-#include "broker/io/link_peers.h"
+/* broker/links/peers.c: see peers.h. */
+#include "broker/links/peers.h"
 
 #include <strings.h>
 

@@ -1,5 +1,5 @@
-/* broker/io/link_tls.c: see link_tls.h. */
-#include "broker/io/link_tls.h"
+/* broker/links/tls.c: see tls.h. */
+#include "broker/links/tls.h"
 
 #include <errno.h>
 #include <openssl/err.h>

@@ -1,5 +1,5 @@
-/* broker/io/link.c: see link.h. */
-#include "broker/io/link.h"
+/* broker/links/transport.c: see transport.h. */
+#include "broker/links/transport.h"
 
 #include <netinet/tcp.h>
 #include <poll.h>

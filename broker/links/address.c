@@ -1,8 +1,8 @@
-/* broker/io/link_address.c: see link_address.h.
+/* broker/links/address.c: see address.h.
  *
  * DNS and shared file systems can block for minutes, so each lookup has a short-lived thread. It
  * shares nothing with the conductor but a socket, which is how a lookup can be abandoned. */
-#include "broker/io/link_address.h"
+#include "broker/links/address.h"
 
 #include <errno.h>
 #include <ifaddrs.h>
@@ -15,7 +15,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "broker/io/links.h"
+#include "broker/links/links.h"
 
 #define HOST_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789.-_:%"
 #define LOOKUPS_MAX 256 /* one that hangs keeps its thread, however often it is abandoned */

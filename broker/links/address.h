@@ -1,4 +1,4 @@
-/* broker/io/link_address.h: from HOST:PORT, or a name in the rendezvous folder, to IP addresses. */
+/* broker/links/address.h: from HOST:PORT, or a name in the rendezvous folder, to IP addresses. */
 #pragma once
 #include <net/if.h>
 

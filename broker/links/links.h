@@ -1,4 +1,4 @@
-/* broker/io/links.h: this broker's links to other brokers, as the daemon sees them.
+/* broker/links/links.h: this broker's links to other brokers, as the daemon sees them.
  *
  * Everything here belongs to the conductor's thread. The order of life is links_create(),
  * links_add_pool() for each pool, links_start(), and at the end links_destroy() before
