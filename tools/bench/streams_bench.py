@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal, get_args
 
 import harness
 import torch
@@ -12,6 +13,8 @@ import torchvision
 from brokers import Brokers
 
 import tensorferry
+
+Use = Literal["auto", "own", "merged"]
 
 THREADS = 4
 REQUESTS = 40
@@ -62,7 +65,7 @@ def gpu_streams() -> None:
         servers = [Server(client, model, number) for number in range(THREADS)]
         streams = [torch.cuda.Stream() for _ in servers]
 
-        def measure(groups: int, use: str) -> float:
+        def measure(groups: int, use: Use) -> float:
             for stream in streams:
                 client.configure_stream(
                     stream, host_to_device=use, device_to_host=use, device_to_device=use
@@ -71,7 +74,7 @@ def gpu_streams() -> None:
             list(threads.map(Server.serve, servers, streams[:groups] * (THREADS // groups)))
             return THREADS * REQUESTS / (time.perf_counter() - began)
 
-        plans = [(groups, use) for use in ("auto", "own", "merged") for groups in (1, 2, 4)]
+        plans = [(groups, use) for use in get_args(Use) for groups in (1, 2, 4)]
         sides = [functools.partial(measure, *plan) for plan in plans]
         samples = dict(zip(plans, harness.interleave(sides, ROUNDS), strict=True))
 
