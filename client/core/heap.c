@@ -178,7 +178,7 @@ void heap_warm(struct heap *heap)
                                     : newest_resting(owner_of(extents->next, struct extent, node));
     if (!piece)
         return;
-    /* Not the skeleton, which may well stay as it is. */
+    /* Not the front, where a small skeleton lies and may well stay as it is. */
     char *end = piece->memory + (piece->bytes < WARMED_BYTES ? piece->bytes : WARMED_BYTES);
     for (char *line = piece->memory + FERRY_ALIGNMENT; line < end; line += 64)
         *line = 0;

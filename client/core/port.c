@@ -267,6 +267,9 @@ static int check_options(ferry_client *client, const ferry_channel_options *opti
 {
     if (options->flags & ~(uint32_t)CHANNEL_FLAGS)
         return fail(-EINVAL, "the channel's flags 0x%x are not all known", options->flags);
+    if (options->reserved)
+        return fail(-EINVAL,
+                    "`reserved` is not 0: zero the channel's options before filling them in");
     if (options->flags & FERRY_ALL_VERSIONS && kind != KIND_TOPIC)
         return fail(-EINVAL, "only a topic has versions: use topic/NAME, or leave that option out");
     if (options->flags & FERRY_LAND && options->flags & (FERRY_LAZY | FERRY_INSPECT))

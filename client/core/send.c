@@ -242,6 +242,8 @@ static int check_options(const struct port *port, const ferry_send_options *opti
     bool is_numbered = options->flags & FERRY_SEND_NUMBERED;
     if (options->flags & ~(uint32_t)SEND_FLAGS)
         return fail(-EINVAL, "the send's flags 0x%x are not all known", options->flags);
+    if (options->reserved)
+        return fail(-EINVAL, "`reserved` is not 0: zero the send's options before filling them in");
     if (port->is_finished)
         return fail(-EINVAL, "this sender of %s has finished: open another", port->channel);
     if (options->flags & FERRY_SEND_REQUEST && (!has_ticket || port->kind == KIND_TOPIC))

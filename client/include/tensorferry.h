@@ -135,7 +135,9 @@ typedef struct ferry_tensor {
 /* ---- Clients ------------------------------------------------------------------------------- */
 
 enum {
-    FERRY_INTERRUPTIBLE = 1 /* a signal handler ends a wait with -EINTR */
+    /** A signal handler ends a wait with -EINTR, unless it runs while the wait is still spinning.
+     */
+    FERRY_INTERRUPTIBLE = 1
 };
 
 #define FERRY_SPIN_NEVER INT64_C(-1)
@@ -349,7 +351,8 @@ enum {
 int ferry_make_writable(ferry_message *message, uint32_t which, void *stream, int64_t deadline);
 
 /** Answer a request with a draft, and acknowledge it. The draft is frozen as by ferry_send(). This
- * uses the request's receiver, so it belongs to that receiver's thread. */
+ * uses the request's receiver, so it belongs to that receiver's thread. A reply needs no room in a
+ * channel, so this release of the library never waits for `deadline`. */
 int ferry_reply(ferry_message *request, ferry_message *reply, void *stream, int64_t deadline);
 
 typedef enum ferry_outcome {

@@ -1,6 +1,6 @@
 """What users build on stays as it is: surface.txt lists it, one fact a line.
 
-A fact that is gone fails, and a new one only warns. To record today's surface, run
+A fact that is gone fails, and so does one that is not recorded. To rewrite the record, run
 
     FERRY_RECORD=1 pytest tests/programs/test_surface.py
 
@@ -14,13 +14,14 @@ import os
 import re
 import subprocess
 import urllib.request
-import warnings
 from pathlib import Path
 
 import numpy
 import pytest
 from brokers import SMALL_POOL, free_ports
 from safetensors.numpy import save_file
+
+import tensorferry
 
 RECORD = Path(__file__).with_name("surface.txt")
 PROTOCOLS = ["__enter__", "__aenter__", "__iter__", "__aiter__", "__len__", "__getitem__"]
@@ -31,7 +32,7 @@ def output_of(*command, **options):
     return subprocess.check_output([str(word) for word in command], text=True, **options)
 
 
-def assert_kept(kind, facts):
+def assert_kept(kind, facts, may_have_more=False):
     facts = {f"{kind} {fact}" for fact in facts}
     record = set(RECORD.read_text().splitlines())
     promised = {line for line in record if line.startswith(f"{kind} ")}
@@ -41,8 +42,8 @@ def assert_kept(kind, facts):
     assert promised, f"{RECORD.name} has no {kind}"
     if gone := sorted(promised - facts):
         pytest.fail("\n".join(["gone or changed:", *gone]), pytrace=False)
-    if new := sorted(facts - promised):
-        warnings.warn("\n".join(["record these with FERRY_RECORD=1:", *new]), stacklevel=2)
+    if not may_have_more and (new := sorted(facts - promised)):
+        pytest.fail("\n".join(["new; record them with FERRY_RECORD=1:", *new]), pytrace=False)
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +75,9 @@ def test_the_library_exports_its_headers_functions_with_their_types(build, decla
         each["name"]: each["type"]["qualType"] for each in public(declarations, "FunctionDecl")
     }
     assert symbols.keys() == types.keys()
-    assert_kept("symbol", [f"{name}{symbols[name]} {types[name]}" for name in symbols])
+    found = [f"{name}{symbols[name]} {types[name]}" for name in symbols]
+    headers = output_of("objdump", "--private-headers", build / "lib/libtensorferry.so")
+    assert_kept("symbol", [*found, "in " + re.search(r"SONAME +(.*)", headers)[1]])
 
 
 def test_structs_and_constants_keep_their_layouts_and_values(compiler, declarations, tmp_path):
@@ -109,6 +112,15 @@ def test_configuration_keys_and_their_choices_stay(root):
     assert_kept("key", found)
 
 
+def test_environment_variables_stay(root):
+    sources = [*root.glob("client/python/tensorferry/**/*.py")]
+    for folder in "broker", "client", "common", "tools/ferry":
+        sources += root.glob(f"{folder}/**/*.c")
+    text = "".join(source.read_text() for source in sources)
+    reads = r'(?:getenv|setenv|setting|environ)[^"\n]*"(FERRYD?_[A-Z_]+)"'
+    assert_kept("variable", re.findall(reads, text))
+
+
 def test_commands_and_flags_stay(build):
     def flags(*command):
         text = output_of(build / "bin" / command[0], *command[1:], "--help")
@@ -122,7 +134,7 @@ def test_commands_and_flags_stay(build):
 
 def python_facts(path, thing):
     """A function's parameters, or the same for each public member of a class."""
-    yield path
+    yield f"{path} is async" if inspect.iscoroutinefunction(thing) else path
     if inspect.isclass(thing):
         ours = [base for base in thing.__mro__ if base.__module__.startswith("tensorferry")]
         if issubclass(thing, Exception):
@@ -175,12 +187,17 @@ def test_json_fields_and_metric_names_stay(brokers, tmp_path):
     assert broker.ferry("recv", "topic/weights", "--output", tmp_path / "here").returncode == 0
     assert peer.ferry("recv", "topic/weights@b0", "--output", tmp_path / "there").returncode == 0
 
-    found = fields("stats", broker.stats())
+    assert peer.ferry("send", "queue/far@b0", model).returncode == 0
+
+    with tensorferry.connect(broker.socket) as client:
+        with client.receiver("queue/jobs", max_bytes=1 << 20).recv(timeout=60):
+            found = fields("stats", broker.stats()) | fields("stats", peer.stats())
     for command in "list", "doctor", "inspect topic/weights", "bench --seconds 0.1":
         name, *arguments = command.split()
         found |= fields(name, json.loads(broker.ferry(name, *arguments, "--json").stdout))
-    # Whether a doctor has anything to fix depends on the machine.
-    assert_kept("json", {each.replace(".fix null", ".fix string") for each in found})
+    # Which fallbacks there are, and whether a doctor has anything to fix, depend on the machine.
+    found = {each.replace(".fix null", ".fix string") for each in found}
+    assert_kept("json", found, may_have_more=True)
 
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://127.0.0.1:{port}/metrics", timeout=30) as response:
@@ -188,4 +205,4 @@ def test_json_fields_and_metric_names_stay(brokers, tmp_path):
     found = set(re.findall(r"^# TYPE (.*)", metrics, re.M))
     for name, labels in re.findall(r"^(\w+)\{(.*)\}", metrics, re.M):
         found |= {f"{name} label {label}" for label in re.findall(r'(\w+)="', labels)}
-    assert_kept("metric", found)
+    assert_kept("metric", found, may_have_more=True)

@@ -117,6 +117,21 @@ static void a_draft_inherits_nothing_from_the_one_before(void **state)
     ferry_disconnect(client);
 }
 
+static void reserved_options_must_be_zero(void **state)
+{
+    (void)state;
+    ferry_client *client = client_of(broker_start(NULL), "sender");
+    ferry_sender *sender;
+    assert_fails(
+        ferry_sender_open(client, "queue/jobs", CHANNEL_OPTIONS(.reserved = 1), SOON, &sender),
+        EINVAL);
+    sender = sender_of(client, "queue/jobs", NULL);
+    ferry_message *draft = pattern_draft(client, 8, 0);
+    assert_fails(ferry_post(sender, draft, SEND_OPTIONS(.reserved = 1), NULL, SOON, NULL), EINVAL);
+    ferry_release(draft, NULL);
+    ferry_disconnect(client);
+}
+
 static void every_dtype_is_kept_and_every_tensor_aligned(void **state)
 {
     struct route route = route_open(state, "mailbox/inbox", NULL);
@@ -391,6 +406,7 @@ int main(void)
     const struct CMUnitTest tests[] = {
         PLACED_TESTS(empty_and_scalar_tensors_and_empty_messages_arrive),
         SYSTEM_TEST(a_draft_inherits_nothing_from_the_one_before),
+        SYSTEM_TEST(reserved_options_must_be_zero),
         PLACED_TESTS(every_dtype_is_kept_and_every_tensor_aligned),
         PLACED_TESTS(a_message_can_have_100000_tensors),
         SYSTEM_TEST(tensors_above_2_and_4_gib_arrive_bit_for_bit),

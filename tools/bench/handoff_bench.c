@@ -108,7 +108,7 @@ static void handoff_limit(void)
     }
     sort_rounds(&rounds, 0, &fast, &slow);
     bench_report("handoff-limit", "us", slow.ours, slow.line, slow.count,
-                 "the only mode that the machine showed");
+                 "the only mode that the machine showed, which may be its fast one");
 }
 
 static void handoff_size(void)

@@ -26,7 +26,6 @@
 #define CLUSTER_MAX 128
 #define START_SECONDS 120
 
-static const char *running_case;
 static pid_t first_process;
 static cpu_set_t allowed_cores;
 static char scratch[] = "/tmp/ferry-bench-XXXXXX";
@@ -52,16 +51,6 @@ void bench_fail(const char *format, ...)
         exit(1);
     kill(first_process, SIGTERM);
     _exit(1);
-}
-
-void bench_skip(const char *format, ...)
-{
-    va_list arguments;
-    va_start(arguments, format);
-    json_t *reason = json_vsprintf(format, arguments);
-    va_end(arguments);
-    print_line(json_pack("{ss so}", "case", running_case, "skipped", reason));
-    exit(0);
 }
 
 static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk)
@@ -90,7 +79,6 @@ int bench_main(int argc, char **argv, const struct bench_case *cases, size_t cou
     for (size_t i = 0; argc == 2 && i < count; i++) {
         if (strcmp(argv[1], cases[i].name) != 0)
             continue;
-        running_case = cases[i].name;
         REQUIRE(sched_getaffinity(0, sizeof allowed_cores, &allowed_cores) == 0);
         struct rlimit files;
         REQUIRE(getrlimit(RLIMIT_NOFILE, &files) == 0);

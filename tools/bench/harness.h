@@ -31,7 +31,6 @@ int bench_main(int argc, char **argv, const struct bench_case *cases, size_t cou
     }
 
 _Noreturn void bench_fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
-_Noreturn void bench_skip(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /** A call of libtensorferry that must succeed. */
 #define MUST(call) ((call) < 0 ? bench_fail("%s: %s", #call, ferry_last_error()) : (void)0)

@@ -136,7 +136,10 @@ def by_group(cases: dict[str, Case]) -> dict[str, list[Case]]:
 
 
 def fill(path: Path, lines: list[str]) -> None:
-    path.write_text(GENERATED.sub(lambda _: "\n".join(["", *lines, ""]), path.read_text()))
+    text, count = GENERATED.subn(lambda _: "\n".join(["", *lines, ""]), path.read_text())
+    if not count:
+        raise SystemExit(f"{path} lacks the lines <!-- figures --> and <!-- end of figures -->")
+    path.write_text(text)
 
 
 def chart(cases: dict[str, Case], results: Results) -> str:
@@ -213,8 +216,8 @@ def main() -> None:
     ordered = [result for name in cases for result in results.get(name, [])]
     RESULTS.write_text("".join(json.dumps(result) + "\n" for result in ordered))
     fill(PAGE, page(cases, results))
-    fill(README, headlines(cases, results))
     CHART.write_text(chart(cases, results))
+    fill(README, headlines(cases, results))
 
 
 if __name__ == "__main__":

@@ -71,13 +71,6 @@ struct bench_side rally_start(struct rally *rally)
     return (struct bench_side){microseconds_per_trip, rally};
 }
 
-void rally_stop(struct rally *rally)
-{
-    REQUIRE(shutdown(rally->orders, SHUT_WR) == 0);
-    bench_join(rally->far_end);
-    close(rally->orders);
-}
-
 static void open_mailboxes(struct rally *rally)
 {
     struct ferry_rally *ours = (struct ferry_rally *)rally;

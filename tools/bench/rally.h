@@ -26,7 +26,6 @@ struct rally {
 
 /** Fork the far end and open both. The caller is pinned from now on. */
 struct bench_side rally_start(struct rally *rally);
-void rally_stop(struct rally *rally);
 
 /** A transport calls these on the payload of each message. */
 void rally_write(struct rally *rally, void *payload);

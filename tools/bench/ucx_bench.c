@@ -1,5 +1,6 @@
 /* Round trips of payloads that are written and read, beside UCX's tagged sends on one host. */
 #include <stdatomic.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucp/api/ucp.h>
@@ -34,6 +35,20 @@ static void *ucx_allocate(ucp_context_h context, size_t bytes)
     return given.address;
 }
 
+/* UCX packages it as a module, without which a large message would be copied twice. */
+static void require_cma(ucp_ep_h endpoint)
+{
+    char *text;
+    size_t bytes;
+    FILE *stream = open_memstream(&text, &bytes);
+    REQUIRE(stream);
+    ucp_ep_print_info(endpoint, stream);
+    fclose(stream);
+    if (!strstr(text, "cma"))
+        bench_fail("UCX is not using cma, so it is not at its best:\n%s", text);
+    free(text);
+}
+
 static void ucx_open(struct rally *rally)
 {
     struct ucx_rally *peer = (struct ucx_rally *)rally;
@@ -56,6 +71,7 @@ static void ucx_open(struct rally *rally)
     ucp_ep_params_t remote = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS,
                               .address = (ucp_address_t *)other->address};
     REQUIRE(ucp_ep_create(peer->worker, &remote, &peer->endpoint) == UCS_OK);
+    require_cma(peer->endpoint);
     peer->outgoing = ucx_allocate(context, rally->bytes);
     peer->incoming = ucx_allocate(context, rally->bytes);
 }
