@@ -190,7 +190,8 @@ def test_json_fields_and_metric_names_stay(brokers, tmp_path):
     assert peer.ferry("send", "queue/far@b0", model).returncode == 0
 
     with tensorferry.connect(broker.socket) as client:
-        with client.receiver("queue/jobs", max_bytes=1 << 20).recv(timeout=60):
+        receiver = client.receiver("queue/jobs", max_bytes=1 << 20)
+        with receiver.recv(timeout=60):
             found = fields("stats", broker.stats()) | fields("stats", peer.stats())
     for command in "list", "doctor", "inspect topic/weights", "bench --seconds 0.1":
         name, *arguments = command.split()
