@@ -128,6 +128,7 @@ struct call {
     int fds[WIRE_FDS_MAX];
     /* Private. */
     struct list waiting;
+    int64_t grace_end;
     bool is_answered;
     char reason[NOTICE_BYTES];
 };

@@ -49,6 +49,7 @@ int rpc_begin(ferry_client *client, struct call *call, int64_t deadline)
         return client_fail(client);
     int64_t now = clock_now();
     call->request.timeout_ns = deadline > now ? deadline - now : 0;
+    call->grace_end = now + FERRY_GRACE_NS;
     call->is_answered = false;
     call->waiting = (struct list){0};
     client_lock(client);
@@ -175,9 +176,11 @@ static int read_for_all(ferry_client *client, int64_t deadline)
 
 int rpc_end(ferry_client *client, struct call *call, int64_t deadline)
 {
-    int64_t limit = deadline > FERRY_FOREVER - ANSWER_SLACK_NS
-                        ? FERRY_FOREVER
-                        : deadline_with_grace(deadline + ANSWER_SLACK_NS);
+    int64_t limit =
+        deadline > FERRY_FOREVER - ANSWER_SLACK_NS ? FERRY_FOREVER : deadline + ANSWER_SLACK_NS;
+    /* From the request, so that several in flight share one grace. */
+    if (limit < call->grace_end)
+        limit = call->grace_end;
     int code = 0;
     client_lock(client);
     /* One more look after the limit: it may be this thread that was held up, not the broker. */

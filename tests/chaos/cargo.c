@@ -30,6 +30,15 @@ void call_begins(struct session *session)
     host_call_begins();
 }
 
+static bool has_had_mishap(const struct ledger *ledger)
+{
+    for (unsigned one = 0; one < ledger->broker_count; one++)
+        for (unsigned other = 0; other < one; other++)
+            if (ledger->mishaps[one][other])
+                return true;
+    return ledger->has_refused_a_dial;
+}
+
 int call_ended(struct session *session, const char *call, int status)
 {
     struct ledger *ledger = session->ledger;
@@ -45,9 +54,12 @@ int call_ended(struct session *session, const char *call, int status)
     switch (status < 0 ? -status : 0) {
     case ECONNRESET:
         session->is_lost = true;
+        if (!ledger->mishaps[session->worker->broker][session->worker->broker])
+            break;
         return status;
     case ENOLINK:
-        ledger->losses_reported++;
+        if (!has_had_mishap(ledger))
+            break;
         return status;
     case ENODATA:
     case EIDRM:

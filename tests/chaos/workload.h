@@ -56,13 +56,13 @@ struct ledger {
     int64_t timeout_ns;  /* the longest that a call is given */
     int64_t lateness_ns; /* how long after its deadline it may return */
 
-    _Atomic bool is_over;
+    _Atomic bool is_over, has_refused_a_dial;
     /* The times that a link between two brokers was broken, a death of either included. */
     _Atomic uint32_t mishaps[LEDGER_BROKERS][LEDGER_BROKERS];
     _Atomic uint64_t last_version, last_stream;
 
     /* Totals. */
-    _Atomic uint64_t successes[ROLE_COUNT], bytes_checked, calls, losses_reported;
+    _Atomic uint64_t successes[ROLE_COUNT], bytes_checked, calls;
     _Atomic int64_t worst_lateness_ns;
 
     _Atomic uint32_t job_count;

@@ -71,7 +71,8 @@ static void a_message_and_a_sleep_never_miss_each_other(void **state)
     uint32_t sleeps = 0;
     uint64_t missed = 0, torn = 0;
     bool is_over = false;
-    for (uint64_t round = 0; !is_over; round++) {
+    uint64_t round = 0;
+    for (; !is_over; round++) {
         meet(&race, READER);
         linger(round % 127);
         lane_will_sleep(end, &sleeps);
@@ -89,6 +90,8 @@ static void a_message_and_a_sleep_never_miss_each_other(void **state)
     pthread_join(writer, NULL);
     assert_int_equal(missed, 0);
     assert_int_equal(torn, 0);
+    if (round < ROUNDS / 30)
+        skip(); /* the two threads hardly ever ran at once */
 }
 
 int main(void)

@@ -72,6 +72,7 @@ int network_dial(void *context, struct link *link, const char *target, char *rea
     if (index >= world.ledger->broker_count)
         violation("it dials \"%s\"", target);
     if (!world.hosts[index] || world.now < world.partitioned_until[host->index][index]) {
+        world.ledger->has_refused_a_dial = true;
         host_post(host, world.now + latency(), on_refusal, link, NULL, 0);
         return 0;
     }

@@ -145,7 +145,7 @@ static void strike(enum fault fault, int64_t calm)
         break;
     case PAUSE_BROKER:
         process_catch(host->process);
-        host_sleep((int64_t)chance(chance(40) ? calm : 400 * MILLISECOND));
+        host_sleep((int64_t)chance(chance(40) ? calm : 900 * MILLISECOND));
         host->process->is_paused = false;
         break;
     default:

@@ -184,8 +184,7 @@ static void quotas_refuse_by_name(void **state)
     struct route route = route_plan(state, "queue/jobs", &(struct broker_options){.ini = ini});
     ferry_client *third = client_of(route.home, "third"), *fourth;
     ferry_options options = {.size = sizeof options, .socket = route.home->socket};
-    assert_true(ferry_connect(&options, FERRY_FOREVER, &fourth) < 0);
-    assert_error_mentions("max_clients");
+    assert_refused(ferry_connect(&options, FERRY_FOREVER, &fourth), EUSERS, "max_clients");
 
     ferry_sender *sender = sender_of(third, "queue/a", NULL);
     sender_of(third, "queue/b", NULL);

@@ -62,15 +62,16 @@ static int receive_across_restarts(ferry_client **client, ferry_receiver **recei
                                    int64_t deadline, ferry_message **message)
 {
     int status = *receiver ? ferry_recv(*receiver, deadline, message) : -ECONNRESET;
-    while (status == -ECONNRESET && ferry_deadline(0) < deadline) {
+    while (status == -ECONNRESET || status == -ECONNREFUSED || status == -ENOENT) {
         ferry_disconnect(*client); /* messages that are still held stay readable */
         *client = NULL;
         *receiver = NULL;
-        if (ferry_connect(NULL, deadline, client) == 0 &&
-            ferry_receiver_open(*client, "queue/jobs", NULL, deadline, receiver) == 0)
+        if ((status = ferry_connect(NULL, deadline, client)) == 0 &&
+            (status = ferry_receiver_open(*client, "queue/jobs", NULL, deadline, receiver)) == 0)
             status = ferry_recv(*receiver, deadline, message);
-        else
-            usleep(50000);
+        if (status == 0 || ferry_deadline(0) >= deadline)
+            break;
+        usleep(50000);
     }
     return status;
 }
@@ -189,9 +190,10 @@ static void churn(struct route *route, unsigned messages, ferry_message **kept, 
         ferry_release(*place, NULL);
         *place = message;
         if (i % 50 == 0) {
-            ferry_disconnect(route->producer);
-            route->producer = client_of(route->source, "producer");
-            route->sender = sender_of(route->producer, route->channel, NULL);
+            ferry_client *visitor = client_of(route->source, "visitor");
+            send_pattern(visitor, sender_of(visitor, route->channel, NULL), SMALL, i);
+            ferry_disconnect(visitor);
+            assert_int_equal(consume_pattern(route->receiver), i);
         }
     }
     for (unsigned i = 0; i < WINDOW; i++)
@@ -207,6 +209,7 @@ static void a_long_life_of_mixed_sizes_stays_flat_and_leaves_room(void **state)
     unsigned random = 1;
     churn(&route, 1000, kept, &random);
     uint64_t resident = process_resident_bytes(route.sink->pid);
+    uint64_t others = process_resident_bytes(route.source->pid) + process_resident_bytes(getpid());
     /* The sender and the receiver each get one when they first sleep, which may be later. */
     unsigned descriptors = process_descriptors(route.sink->pid) + 2;
     unsigned own_descriptors = process_descriptors(getpid()) + 2;
@@ -217,9 +220,11 @@ static void a_long_life_of_mixed_sizes_stays_flat_and_leaves_room(void **state)
     assert_true(process_descriptors(getpid()) <= own_descriptors);
 #ifndef __SANITIZE_ADDRESS__ /* which holds on to freed memory */
     assert_in_range(process_resident_bytes(route.sink->pid), 0, resident + MiB);
+    assert_in_range(process_resident_bytes(route.source->pid) + process_resident_bytes(getpid()), 0,
+                    others + 2 * MiB);
 #endif
     void *large;
-    assert_true(resident > 0);
+    assert_true(resident > 0 && others > 0);
     assert_ok(ferry_alloc(route.consumer, 160 * MiB, FERRY_HOST, SOON, &large));
     assert_ok(ferry_free(route.consumer, large, NULL));
     for (unsigned i = 0; i < KEPT; i++)
