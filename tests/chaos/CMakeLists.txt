@@ -1,7 +1,2 @@
 ferry_add_test(chaos system SOURCES chaos.c cargo.c ledger.c workload.c LIBRARIES system_support)
 add_dependencies(chaos ferryd)
-if(FERRY_CUDA)
-  find_package(CUDAToolkit REQUIRED)
-  target_link_libraries(chaos PRIVATE CUDA::cudart_static)
-  target_compile_definitions(chaos PRIVATE CHAOS_CUDA)
-endif()

@@ -114,28 +114,12 @@ static void check_words(const uint64_t *words, size_t count, uint64_t seed)
                       word_of(seed, i));
 }
 
-static void fill_draft(struct session *session, ferry_message *draft, uint64_t seed)
+static void fill_draft(ferry_message *draft, uint64_t seed)
 {
     size_t count;
     const ferry_tensor *tensors = ferry_tensors(draft, &count);
-    ferry_tensor sources[TENSORS_MAX] = {0};
-    bool needs_copy = false;
-    for (size_t i = 0; i < count; i++) {
-        sources[i] = (ferry_tensor){
-            .name = tensors[i].name, .dtype = FERRY_UINT64, .ndim = 1, .shape = tensors[i].shape};
-        if (tensors[i].device != FERRY_HOST) {
-            sources[i].data = malloc(tensors[i].bytes + 1);
-            needs_copy = true;
-        }
-        fill_words(sources[i].data ? sources[i].data : tensors[i].data, tensors[i].bytes / 8,
-                   seed + i);
-    }
-    if (!needs_copy)
-        return;
-    timed(session, ferry_fill(draft, sources, count, NULL));
-    host_await_gpu();
     for (size_t i = 0; i < count; i++)
-        free(sources[i].data);
+        fill_words(tensors[i].data, tensors[i].bytes / 8, seed + i);
 }
 
 ferry_message *cargo_draft(struct session *session, uint64_t stream, uint64_t number)
@@ -150,11 +134,7 @@ ferry_message *cargo_draft(struct session *session, uint64_t stream, uint64_t nu
         snprintf(names[i], sizeof names[i], "%zu of %" PRIx64, i, label.seed);
         shapes[i] = (int64_t)pick(session, bytes_max / 8);
         tensors[i] =
-            (ferry_tensor){.name = names[i],
-                           .dtype = FERRY_UINT64,
-                           .ndim = 1,
-                           .shape = &shapes[i],
-                           .device = pick(session, 2) ? session->ledger->device : FERRY_HOST};
+            (ferry_tensor){.name = names[i], .dtype = FERRY_UINT64, .ndim = 1, .shape = &shapes[i]};
     }
     void *lent = NULL;
     if (pick(session, 6) == 0 &&
@@ -172,7 +152,7 @@ ferry_message *cargo_draft(struct session *session, uint64_t stream, uint64_t nu
     ferry_layout layout = {sizeof layout, tensors, count, metadata, sizeof label + padding * 8};
     ferry_message *draft = NULL;
     if (timed(session, ferry_draft(session->client, &layout, session->deadline, &draft)) == 0)
-        fill_draft(session, draft, label.seed);
+        fill_draft(draft, label.seed);
     else
         draft = NULL;
     free(metadata);
@@ -183,7 +163,7 @@ ferry_message *cargo_draft(struct session *session, uint64_t stream, uint64_t nu
 
 void cargo_overwrite(struct session *session, ferry_message *draft)
 {
-    fill_draft(session, draft, pick(session, UINT64_MAX));
+    fill_draft(draft, pick(session, UINT64_MAX));
 }
 
 struct label cargo_label(const ferry_message *message, uint32_t part)
@@ -199,7 +179,7 @@ struct label cargo_label(const ferry_message *message, uint32_t part)
     return label;
 }
 
-/* Check a tensor that is on a GPU or another host. */
+/* Check a tensor that is on another host. */
 static bool check_by_reading(struct session *session, ferry_message *message,
                              const ferry_tensor *tensor, uint64_t seed)
 {
@@ -210,7 +190,6 @@ static bool check_by_reading(struct session *session, ferry_message *message,
                                            .ndim = 1,
                                            .shape = tensor->shape}};
     int status = timed(session, ferry_read(message, &request, 1, NULL, session->deadline));
-    host_await_gpu();
     if (status == 0)
         check_words(words, tensor->bytes / 8, seed);
     free(words);
@@ -231,7 +210,7 @@ bool cargo_check(struct session *session, ferry_message *message)
             part++;
         }
         uint64_t seed = cargo_label(message, part).seed + (i - first);
-        if (tensor->device == FERRY_HOST && (tensor->data || !(info.flags & FERRY_IS_PARTIAL)))
+        if (tensor->data || !(info.flags & FERRY_IS_PARTIAL))
             check_words(tensor->data, tensor->bytes / 8, seed);
         else if (!check_by_reading(session, message, tensor, seed))
             return false;

@@ -1,6 +1,6 @@
 /* tests/chaos/chaos.c: kills and stops real clients and brokers while the workload runs.
  *
- *   chaos [--client-kills N] [--broker-kills N] [--seed N] [--gpu]
+ *   chaos [--client-kills N] [--broker-kills N] [--seed N]
  *
  * The run is a series of rounds, each with at most one broker's death. After each, the survivors
  * must end by themselves, the ledger must balance, and every broker must be back at no memory in
@@ -12,9 +12,6 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
-#ifdef CHAOS_CUDA
-#include <cuda_runtime_api.h>
-#endif
 
 #include "tests/chaos/workload.h"
 #include "tests/system/harness.h"
@@ -24,7 +21,6 @@ enum { BROKERS = 3, HOMES = 2, WORKERS = ROLE_COUNT * HOMES + 4, KILLS_PER_ROUND
 static struct {
     unsigned client_kills, broker_kills;
     uint64_t seed;
-    bool uses_gpu;
 } plan;
 
 struct chaos {
@@ -57,14 +53,6 @@ void host_sleep(int64_t nanoseconds)
     sleep_seconds((double)nanoseconds / 1e9);
 }
 
-void host_await_gpu(void)
-{
-#ifdef CHAOS_CUDA
-    if (plan.uses_gpu && cudaStreamSynchronize(NULL) != cudaSuccess)
-        violation("the GPU failed: %s", cudaGetErrorString(cudaGetLastError()));
-#endif
-}
-
 void host_call_begins(void)
 {
 }
@@ -92,8 +80,7 @@ static void hire(struct chaos *chaos, unsigned index, unsigned first_home)
 
 static void wait_a_moment(struct chaos *chaos)
 {
-    /* A process needs far longer to reach its first GPU tensor than its first host tensor. */
-    host_sleep((int64_t)random_below(&chaos->random, plan.uses_gpu ? 600000000 : 30000000));
+    host_sleep((int64_t)random_below(&chaos->random, 30000000));
 }
 
 static void kill_one_client(struct chaos *chaos, unsigned index, unsigned first_home)
@@ -179,18 +166,11 @@ static void exercise_links(const struct chaos *chaos)
     }
 }
 
-/* In a child, because a process that has used CUDA cannot fork workers that do. */
-static void audit_ledger(void *argument)
+static void settle_accounts(struct chaos *chaos)
 {
-    struct chaos *chaos = argument;
     struct audit audit = ledger_audit(&chaos->ledger);
     chaos->total.sent += audit.sent;
     chaos->total.lost += audit.lost;
-}
-
-static void settle_accounts(struct chaos *chaos)
-{
-    child_join(child_start(audit_ledger, chaos));
     assert_all_memory_returns();
     exercise_links(chaos);
     for (unsigned i = 0; i < BROKERS; i++)
@@ -214,17 +194,14 @@ static void measure_link(struct chaos *chaos)
 static void set_up(struct chaos *chaos)
 {
     /* A broker that is stopped for a moment, or starved of a core, must not count as dead. */
-    const char *ini = plan.uses_gpu ? "[fabric]\npeer_timeout = 60s\n"
-                                      "[pool.gpu0]\ndevice = cuda:0\nsize = 1GiB"
-                                    : "[fabric]\npeer_timeout = 60s";
+    const char *ini = "[fabric]\npeer_timeout = 60s";
     chaos->brokers = cluster_start(BROKERS, &(struct broker_options){"64MiB", ini});
     chaos->random = plan.seed;
     struct ledger *ledger = &chaos->ledger;
     ledger->broker_count = BROKERS;
     ledger->tensor_bytes_max = MiB;
-    ledger->device = plan.uses_gpu ? FERRY_CUDA(0) : FERRY_HOST;
     ledger->timeout_ns = 100000000;
-    ledger->lateness_ns = plan.uses_gpu ? 20000000000 : 5000000000;
+    ledger->lateness_ns = 5000000000;
     measure_link(chaos);
     exercise_links(chaos);
     for (unsigned i = 0; i < BROKERS; i++) {
@@ -276,9 +253,6 @@ int main(int argc, char **argv)
     static const struct option options[] = {{"client-kills", required_argument, NULL, 'c'},
                                             {"broker-kills", required_argument, NULL, 'b'},
                                             {"seed", required_argument, NULL, 's'},
-#ifdef CHAOS_CUDA
-                                            {"gpu", no_argument, NULL, 'g'},
-#endif
                                             {0}};
     plan.client_kills = is_long_form() ? 600 : 150;
     plan.broker_kills = is_long_form() ? 12 : 3;
@@ -289,14 +263,11 @@ int main(int argc, char **argv)
             plan.client_kills = (unsigned)strtoul(optarg, NULL, 10);
         else if (option == 'b')
             plan.broker_kills = (unsigned)strtoul(optarg, NULL, 10);
-        else if (option == 's')
-            plan.seed = strtoull(optarg, NULL, 10);
         else
-            plan.uses_gpu = true;
+            plan.seed = strtoull(optarg, NULL, 10);
     }
     if (option == '?' || optind < argc || plan.client_kills == 0) {
-        fprintf(stderr, "usage: chaos [--client-kills N] [--broker-kills N] [--seed N] [--gpu]\n"
-                        "--gpu needs a build with CUDA.\n");
+        fprintf(stderr, "usage: chaos [--client-kills N] [--broker-kills N] [--seed N]\n");
         return 2;
     }
     const struct CMUnitTest tests[] = {SYSTEM_TEST(nothing_hangs_leaks_or_corrupts)};

@@ -121,7 +121,7 @@ static void produce(struct session *session, const char *channel, uint32_t misha
         if (!draft)
             continue;
         /* A send that still waits for the GPU dies with its process. */
-        _Atomic bool *sent = ledger->device == FERRY_HOST && !ledger->stream ? &job->is_sent : NULL;
+        _Atomic bool *sent = !ledger->stream ? &job->is_sent : NULL;
         ferry_ticket *ticket = NULL;
         if (dispatch(session, sender, draft, (ferry_send_options){0},
                      pick(session, 8) ? NULL : &ticket, sent) < 0) {

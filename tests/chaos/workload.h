@@ -48,7 +48,6 @@ struct ledger {
     unsigned broker_count;
     const char *sockets[LEDGER_BROKERS], *names[LEDGER_BROKERS];
     uint64_t tensor_bytes_max;
-    ferry_device device;  /* where half of the tensors lie */
     void *stream;         /* on which some sends and releases wait, if it is not NULL */
     bool may_lack_memory; /* a pool may fail to grow */
     unsigned habits;
@@ -119,7 +118,6 @@ void ledger_note_death(struct ledger *ledger, unsigned broker);
 /* Supplied by the host. */
 _Noreturn void violation(const char *format, ...) __attribute__((format(printf, 1, 2)));
 void host_sleep(int64_t nanoseconds);
-void host_await_gpu(void);
 /** The worker is about to make a call that may wait, or that call has returned `status`. */
 void host_call_begins(void);
 void host_call_ended(const char *call, int status);

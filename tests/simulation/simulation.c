@@ -70,10 +70,6 @@ void host_sleep(int64_t nanoseconds)
     while (world.now < until);
 }
 
-void host_await_gpu(void)
-{
-}
-
 static void work(void *worker)
 {
     worker_run(worker);
