@@ -10,6 +10,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "client/core/copy_threads.h"
 #include "client/core/port.h"
 #include "client/gpu/gpu.h"
 #include "common/text.h"
@@ -377,6 +378,9 @@ int ferry_connect(const ferry_options *options, int64_t deadline, ferry_client *
     int code = options_copy_in(&chosen, sizeof chosen, options);
     if (code)
         return code;
+    if (chosen.copy_threads > COPY_THREADS_MAX)
+        return fail(-EINVAL, "copy_threads is %u, and may be at most %d", chosen.copy_threads,
+                    COPY_THREADS_MAX);
 
     char usual[4096];
     wire_default_socket(usual, sizeof usual);

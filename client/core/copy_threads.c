@@ -123,7 +123,7 @@ bool copiers_run(struct copiers *copiers, const struct copy *copies, size_t coun
 
 int copiers_create(unsigned threads, struct copiers **created)
 {
-    unsigned helpers = (threads < COPY_THREADS_MAX ? threads : COPY_THREADS_MAX) - 1;
+    unsigned helpers = threads - 1;
     struct copiers *copiers = malloc(sizeof *copiers + helpers * sizeof(pthread_t));
     if (!copiers)
         return -ENOMEM;

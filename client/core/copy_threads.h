@@ -4,7 +4,8 @@
 
 #define COPY_THREADS_MAX 256
 
-/** Start enough helpers to make `threads` with the caller. Returns 0 or a negative errno. */
+/** Start enough helpers to make `threads`, at most COPY_THREADS_MAX, with the caller. Returns 0 or
+ * a negative errno. */
 int copiers_create(unsigned threads, struct copiers **created);
 
 /** Make those of the copies that lie within host memory, with the helpers. Returns false, having

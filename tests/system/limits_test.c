@@ -85,6 +85,8 @@ static void names_are_limited(void **state)
     assert_refused(ferry_connect(&options, FERRY_FOREVER, &client), EINVAL, "255");
     options = (ferry_options){.size = sizeof options, .socket = name_of_length("/tmp/", 108)};
     assert_refused(ferry_connect(&options, FERRY_FOREVER, &client), ENAMETOOLONG, "107");
+    options = (ferry_options){.size = sizeof options, .copy_threads = 257};
+    assert_refused(ferry_connect(&options, FERRY_FOREVER, &client), EINVAL, "256");
     route_close(&route);
 }
 

@@ -192,6 +192,20 @@ static void a_message_that_kills_every_consumer_is_set_aside(void **state)
     route_close(&route);
 }
 
+static void a_failing_message_stays_while_the_dead_queue_is_full(void **state)
+{
+    struct route route = route_open(state, "queue/jobs", CHANNEL_OPTIONS(.max_deliveries = 1));
+    ferry_receiver *dead =
+        receiver_of(route.consumer, "queue/jobs.dead", CHANNEL_OPTIONS(.max_messages = 1));
+    for (uint64_t seed = 1; seed <= 2; seed++) {
+        route_send(&route, SMALL, seed);
+        ferry_release(receive(route.receiver), NULL);
+    }
+    assert_int_equal(consume_pattern(route.receiver), 2);
+    assert_int_equal(consume_pattern(dead), 1);
+    route_close(&route);
+}
+
 static void check_bound(void **state, const ferry_channel_options *options, size_t bytes,
                         const char *name)
 {
@@ -412,6 +426,7 @@ static void a_message_lost_with_its_source_is_reported_and_counted(void **state)
 int main(void)
 {
     const struct CMUnitTest tests[] = {
+        SYSTEM_TEST(a_failing_message_stays_while_the_dead_queue_is_full),
         PLACED_TESTS(messages_wait_for_a_consumer_and_outlive_their_sender),
         PLACED_TESTS(competing_consumers_get_each_message_once_and_then_the_end),
         PLACED_TESTS(prefetch_bounds_what_one_consumer_is_given),

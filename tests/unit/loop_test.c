@@ -12,6 +12,7 @@
 #include <cmocka.h>
 
 #include "broker/io/loop.h"
+#include "common/crowding.h"
 
 #define MILLISECOND INT64_C(1000000)
 #define MANY 700 /* more than the ring and its completions hold */
@@ -42,9 +43,13 @@ static int destroy_loop(void **state)
     } while (0)
 
 #define turn_until(condition)                                                                      \
-    for (int64_t limit = loop_now(loop) + 30000 * MILLISECOND; !(condition);                       \
-         assert_true(loop_now(loop) < limit))                                                      \
-    loop_turn(loop, limit)
+    do {                                                                                           \
+        int64_t limit = loop_now(loop) + 30000 * MILLISECOND;                                      \
+        while (!(condition)) {                                                                     \
+            loop_turn(loop, limit);                                                                \
+            assert_true(loop_now(loop) < limit);                                                   \
+        }                                                                                          \
+    } while (0)
 
 static unsigned turn_for(int64_t nanoseconds)
 {
@@ -222,10 +227,10 @@ static void it_spins_after_work_and_sleeps_when_idle(void **state)
     begin(state);
     int64_t start = loop_now(loop), slept_at = 0;
     served = 0;
-    loop_set_spin(loop, 5 * MILLISECOND);
+    loop_set_spin(loop, CROWDED_YIELD_NS); /* a longer spin is cut short on a busy core */
     struct duty *duty = loop_add_duty(loop, &(struct duty_cycle){work_once, note_sleep}, &slept_at);
     turn_until(slept_at);
-    assert_true(slept_at - start >= 5 * MILLISECOND);
+    assert_true(slept_at - start >= CROWDED_YIELD_NS);
     loop_remove_duty(duty);
     assert_in_range(turn_for(50 * MILLISECOND), 1, 5);
 }

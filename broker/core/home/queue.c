@@ -72,7 +72,8 @@ static bool holds_the_dead(const struct channel *channel)
     return strcmp(channel->name + bytes - suffix_bytes, DEAD_SUFFIX) == 0;
 }
 
-static void set_aside(struct entry *entry)
+/* False if the place for the dead is full, so that the message must go on taking up room here. */
+static bool set_aside(struct entry *entry)
 {
     struct channel *channel = entry->channel;
     size_t bytes = least(strlen(channel->name), FERRY_NAME_MAX - strlen(DEAD_SUFFIX));
@@ -80,6 +81,12 @@ static void set_aside(struct entry *entry)
         bytes--;
     struct channel *dead = channel_make(
         channel->space, sentence("%.*s" DEAD_SUFFIX, (int)bytes, channel->name).text, KIND_QUEUE);
+    if (dead->depth >= dead->max_messages) {
+        core_log(channel->space->core, LOG_WARNING,
+                 "%s: a message failed %u times and comes again, because %s is full: purge that",
+                 channel->name, entry->deliveries, dead->name);
+        return false;
+    }
     core_log(channel->space->core, LOG_WARNING, "%s: a message failed %u times and moves to %s",
              channel->name, entry->deliveries, dead->name);
     channel->set_aside_total++;
@@ -93,6 +100,7 @@ static void set_aside(struct entry *entry)
     entry->outcome = OUTCOME_SET_ASIDE;
     entry_report(entry);
     enter(dead, entry);
+    return true;
 }
 
 /* They are delivered before any that have not had a turn, and in their first order. */
@@ -136,9 +144,8 @@ void queue_settled(struct entry *entry, enum outcome outcome)
             entry->was_abandoned = true;
             entry_report(entry);
         }
-        if (entry->deliveries >= channel->max_deliveries && !holds_the_dead(channel))
-            set_aside(entry);
-        else
+        if (entry->deliveries < channel->max_deliveries || holds_the_dead(channel) ||
+            !set_aside(entry))
             requeue(entry);
         return;
     }
