@@ -29,41 +29,12 @@ struct side {
 };
 
 static struct {
-    const uint8_t *input, *input_end;
     const struct mischief *mischief;
     int64_t now;
     struct side sides[2];
     struct actor actors[ACTORS];
     struct prop props[PROPS];
 } stage;
-
-/* ---- Input --------------------------------------------------------------------------------- */
-
-uint64_t draw(size_t bytes)
-{
-    uint64_t value = 0;
-    for (size_t i = 0; i < bytes && stage.input < stage.input_end; i++)
-        value |= (uint64_t)*stage.input++ << 8 * i;
-    return value;
-}
-
-uint64_t draw_value(void)
-{
-    uint64_t choice = draw(1);
-    if (choice < 64)
-        return choice;
-    if (choice < 192)
-        return (UINT64_C(1) << choice % 64) - (choice >= 128);
-    return choice < 224 ? -(choice % 32) : draw(choice % 8 + 1);
-}
-
-void scribble(void *memory, size_t bytes)
-{
-    uint64_t place = draw(2), value = draw_value();
-    size_t width = (size_t)2 << place % 3;
-    if (bytes >= width)
-        memcpy((char *)memory + place / 3 % (bytes / width) * width, &value, width);
-}
 
 /* ---- What the cores ask for ---------------------------------------------------------------- */
 
@@ -528,26 +499,22 @@ static void open_first_ports(void)
     uint8_t cast = (uint8_t)draw(1), channel = cast % 4, flags = cast / 32 % 4 * 32;
     const uint8_t script[] = {cast / 4 % 2,        channel, 64, 0, 2 + cast / 8 % 2,
                               channel + 4 + flags, 64,      1};
-    const uint8_t *input = stage.input, *input_end = stage.input_end;
-    stage.input = script;
-    stage.input_end = script + sizeof script;
+    struct input rest = draw_from(script, sizeof script);
     open_port(draw_actor());
     open_port(draw_actor());
-    stage.input = input;
-    stage.input_end = input_end;
+    draw_from(rest.next, rest.bytes);
 }
 
 void stage_play(const uint8_t *data, size_t size, const struct mischief *mischief)
 {
     static const struct mischief none;
-    stage.input = data;
-    stage.input_end = data + size;
+    draw_from(data, size);
     stage.mischief = mischief;
     stage.now = 1;
     side_open(&stage.sides[0], &(struct peer_identity){1, "a", "a:1"});
     side_open(&stage.sides[1], &(struct peer_identity){2, "b", "b:1"});
     open_first_ports();
-    for (unsigned moves = 0; moves < MOVES_MAX && stage.input < stage.input_end; moves++)
+    for (unsigned moves = 0; moves < MOVES_MAX && can_draw(); moves++)
         make_move();
 
     stage.mischief = &none;

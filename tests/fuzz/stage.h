@@ -5,7 +5,7 @@
  * the leak checker sees whatever the cores failed to let go of. */
 #pragma once
 #include "broker/core/core.h"
-#include "tests/fuzz/fuzz.h"
+#include "tests/fuzz/draw.h"
 
 #define STAGE_POOL_BYTES (512 * 1024)
 
@@ -30,15 +30,6 @@ struct prop {
     struct ring_reader reader;
     uint64_t last_token;
 };
-
-/** The next bytes of the input, as a number; zeroes once it has run out. */
-uint64_t draw(size_t bytes);
-
-/** Mostly a small number or a value at some edge, and sometimes any. */
-uint64_t draw_value(void);
-
-/** Overwrite an aligned word of 2, 4 or 8 bytes somewhere in this memory. */
-void scribble(void *memory, size_t bytes);
 
 struct actor *draw_actor(void);
 
