@@ -7,6 +7,10 @@ set(threaded_tests params_test links_test copy_test threads_test)
 
 add_custom_target(tests)
 add_custom_target(threaded_tests)
+if(FERRY_SANITIZE MATCHES thread)
+  target_sources(ferryd PRIVATE broker_races.c)
+  target_link_options(ferryd PRIVATE LINKER:--export-dynamic)
+endif()
 
 # ferry_add_test(NAME LABEL SOURCES ... LIBRARIES ...)
 function(ferry_add_test name label)
