@@ -1,10 +1,11 @@
 /* tests/broker_races.c: linked into ferryd under ThreadSanitizer.
  *
- * A rail's thread reads a pool on a peer's behalf, as a NIC would. What orders that read before
- * the memory's next use passes through the peer, where the sanitizer cannot follow it. */
+ * On a rail's thread, libfabric reads a pool on a peer's behalf, as a NIC would. What orders that
+ * read before the memory's next use passes through the peer, where the sanitizer cannot follow it.
+ * links_test has both ends in one process, and runs without this. */
 
 /* NOLINTNEXTLINE(bugprone-reserved-identifier) */
 const char *__tsan_default_suppressions(void)
 {
-    return "race:memfd:ferry-pool\n";
+    return "race:libfabric.so\n";
 }
