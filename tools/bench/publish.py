@@ -92,7 +92,7 @@ def section(group: str, cases: list[Case], results: Results) -> list[str]:
         method = prose(case.get("method", ""))
         if own:
             rows.setdefault(own["hardware"], []).append(case_row(case, own))
-            method += f" The figure is for {own['note']}." if "note" in own else ""
+            method += f" Note on this run: {own['note']}." if "note" in own else ""
         elif case.name in results:
             hardware = results[case.name][0]["hardware"]
             method = f"{case['work']}, against {case['baseline']}; on {hardware}. {method}"
