@@ -10,6 +10,8 @@
 #define EXTENT_BYTES_MOST (UINT64_C(8) << 20)
 #define PIECES_PER_EXTENT 4 /* at the least */
 #define IDLE_EXTENTS_KEPT 2
+#define REAPED_PER_MISS 64 /* endpoints: every draft misses once the pool grants no more extents   \
+                            */
 #define WARMED_BYTES (FERRY_ALIGNMENT + 4096)
 #define RECHECK_NS INT64_C(50000000)
 
@@ -89,7 +91,7 @@ static bool trim(ferry_client *client)
     struct heap *heap = &client->heap;
     bool has_returned = false;
     heap->trim_serial = client->page->trim_serial;
-    loans_reap_all(client);
+    loans_reap_in_turn(client, SIZE_MAX);
     for (unsigned pool = 0; pool < client->pool_count; pool++) {
         list_each (node, &heap->extents[pool]) {
             struct extent *extent = owner_of(node, struct extent, node);
@@ -281,7 +283,7 @@ static int allocate(ferry_client *client, unsigned pool, uint64_t bytes, bool ma
         client_lock(client);
         *piece = may_cut ? cut(heap, pool, bytes) : NULL;
         if (!*piece && may_cut) {
-            loans_reap_all(client);
+            loans_reap_in_turn(client, REAPED_PER_MISS);
             *piece = cut(heap, pool, bytes);
         }
         bool has_trimmed =

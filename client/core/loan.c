@@ -118,20 +118,13 @@ void loans_reap(struct endpoint *endpoint)
     }
 }
 
-void loans_reap_all(ferry_client *client)
+void loans_reap_in_turn(ferry_client *client, size_t most)
 {
-    list_each (node, &client->lenders) {
+    const struct list *last = client->lenders.previous;
+    bool was_last = false;
+    for (struct list *node; most-- && !was_last && (node = list_pop(&client->lenders));) {
         struct endpoint *endpoint = owner_of(node, struct endpoint, lender);
-        loans_reap(endpoint);
-        endpoint_tidy(endpoint);
-    }
-}
-
-void loans_reap_some(ferry_client *client)
-{
-    struct list *node;
-    for (int i = 0; i < 4 && (node = list_pop(&client->lenders)); i++) {
-        struct endpoint *endpoint = owner_of(node, struct endpoint, lender);
+        was_last = node == last;
         list_append(&client->lenders, node);
         loans_reap(endpoint);
         endpoint_tidy(endpoint);

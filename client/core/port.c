@@ -321,7 +321,7 @@ static int port_open(ferry_client *client, const char *channel, const ferry_chan
                       role == ROLE_SENDER ? SIDE_SENDER : SIDE_RECEIVER, call.response.port.handle);
         list_init(&port->direct_endpoints);
         list_append(&client->ports, &port->node);
-        loans_reap_some(client);
+        loans_reap_in_turn(client, 4); /* so that closed ports go, even if nothing is allocated */
         *result = port;
     } else {
         port_discard(client, call.response.port.handle, call.response.port.cell);

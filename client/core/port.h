@@ -167,10 +167,9 @@ int loan_defer(struct endpoint *endpoint, ferry_message *draft, uint64_t token, 
 
 /** Take back what has been released, and collect replies. Call endpoint_tidy() next. */
 void loans_reap(struct endpoint *endpoint);
-void loans_reap_all(ferry_client *client);
 
-/** Reap a few endpoints in turn, so that closed ports go even if nothing is ever allocated. */
-void loans_reap_some(ferry_client *client);
+/** Reap up to `most` endpoints, going on from where the last call stopped. */
+void loans_reap_in_turn(ferry_client *client, size_t most);
 void loans_abandon(struct endpoint *endpoint);
 void ticket_let_go(ferry_ticket *ticket);
 

@@ -252,8 +252,10 @@ def test_a_wait_names_the_late_trainer_and_can_be_interrupted(client):
         trainers[0].timeout = 0
         with pytest.raises(TimeoutError):
             trainers[0].wait()
-        threading.Timer(0.1, trainers[1].reduce, [{"w": values[1]}]).start()
+        late = threading.Timer(0.1, trainers[1].reduce, [{"w": values[1]}])
+        late.start()
         trainers[0].wait(timeout=None)
+        late.join()
         trainers[0].timeout = PATIENCE
         for trainer, result in zip(trainers, values, strict=True):
             trainer.wait()
