@@ -171,6 +171,11 @@ int ferry_recv(ferry_receiver *receiver, int64_t deadline, ferry_message **messa
             return code;
         if (port->unfinished)
             return finish(port, deadline, message);
+        /* The wait has tried too, and a stopped broker must not get a second grace. */
+        if (patience.grace && port_has_new_lanes(port) && clock_now() >= patience.grace &&
+            clock_now() >= deadline)
+            return port_timed_out(port,
+                                  "the broker has not answered: is it stopped or overloaded?");
         if ((code = attach_new_lanes(port, deadline)))
             return code;
 
