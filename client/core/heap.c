@@ -10,8 +10,8 @@
 #define EXTENT_BYTES_MOST (UINT64_C(8) << 20)
 #define PIECES_PER_EXTENT 4 /* at the least */
 #define IDLE_EXTENTS_KEPT 2
-#define REAPED_PER_MISS 64 /* endpoints: every draft misses once the pool grants no more extents   \
-                            */
+/* Endpoints. Every draft misses once the pool grants no more extents. */
+#define REAPED_PER_MISS 64
 #define WARMED_BYTES (FERRY_ALIGNMENT + 4096)
 #define RECHECK_NS INT64_C(50000000)
 
