@@ -7,3 +7,8 @@ add_library(awkward_fabric MODULE awkward_fabric.c)
 target_include_directories(awkward_fabric SYSTEM PRIVATE ${libfabric_INCLUDE_DIRS})
 target_link_libraries(awkward_fabric PRIVATE ${libfabric_LDFLAGS} ${CMAKE_DL_LIBS})
 add_dependencies(tests awkward_fabric)
+
+if(FERRY_SANITIZE MATCHES thread)
+  target_sources(links_test PRIVATE ../broker_races.c)
+  target_link_options(links_test PRIVATE LINKER:--export-dynamic)
+endif()

@@ -175,7 +175,7 @@ def test_prometheus_scrapes_what_the_dashboard_and_alerts_ask_for(brokers, root,
     assert_carries(near, far, tmp_path, MIB)
     assert_carries(near, near, tmp_path)
     wait_until(lambda: query("sum(ferry_messages_total)") == [3])
-    assert max(query("ferry_peer_received_bytes_total")) >= 2 * MIB
+    wait_until(lambda: max(query("ferry_peer_received_bytes_total") or [0]) >= 2 * MIB)
 
     dashboard = json.loads((root / "deploy/grafana/tensorferry.json").read_text())
     expressions = [target["expr"] for panel in dashboard["panels"] for target in panel["targets"]]
