@@ -50,7 +50,6 @@ struct errand {
     struct pull pull;
     unsigned ends, order;
     char reason[512];
-    unsigned place; /* among the pulls that have ended */
 };
 
 static struct core reader, source;
@@ -100,12 +99,10 @@ int core_link_receive(struct link *link, const void *frame, size_t bytes)
 
 void core_pull_done(struct pull *pull, const char *reason)
 {
-    static unsigned ended;
     struct errand *errand = (struct errand *)pull;
     assert_int_equal(errand->ends++, 0);
     errand->order = ended_pulls++;
     snprintf(errand->reason, sizeof errand->reason, "%s", reason ? reason : "");
-    errand->place = ++ended;
 }
 
 /* ---- Two sides ----------------------------------------------------------------------------- */
@@ -256,7 +253,7 @@ static void a_small_pull_overtakes_bulk(void **state)
     pull(&bulk[1], &whole_pool, 1);
     pull(&late, &small, 1);
     run_until(late.ends && bulk[0].ends && bulk[1].ends);
-    assert_true(late.place < bulk[0].place && late.place < bulk[1].place);
+    assert_true(late.order < bulk[0].order && late.order < bulk[1].order);
     assert_arrived(&bulk[0]);
 }
 
