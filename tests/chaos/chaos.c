@@ -29,7 +29,7 @@ struct chaos {
     /* The rest is the supervisor's alone. */
     pid_t pids[WORKERS];
     struct broker *brokers;
-    unsigned descriptors_per_link;
+    int64_t descriptors_per_link; /* 0 until it is measured */
     int64_t descriptors[BROKERS]; /* at the start, apart from those of links */
     uint64_t random;
     unsigned client_kills, broker_kills, stops;
@@ -142,10 +142,27 @@ static void wreak_havoc(struct chaos *chaos, unsigned client_kills, bool kills_b
         child_join(chaos->pids[i]);
 }
 
+/* NULL while descriptors still come and go: a link answers before its rails have connected. */
+static json_t *stats_at_rest(const struct broker *broker)
+{
+    json_t *stats = broker_stats(broker), *peer;
+    json_t *rails = json_object_get(json_object_get(stats, "fabric"), "rails");
+    bool is_at_rest = json_array_size(json_object_get(stats, "clients")) == 1;
+    size_t index;
+    json_array_foreach (json_object_get(stats, "peers"), index, peer)
+        if (json_integer_value(json_object_get(peer, "links")))
+            is_at_rest &= json_equal(json_object_get(peer, "rails_up"), rails);
+    if (is_at_rest)
+        return stats;
+    json_decref(stats);
+    return NULL;
+}
+
 /* Two brokers have two links if they happen to dial each other at once. */
 static int64_t descriptors_beside_links(const struct chaos *chaos, const struct broker *broker)
 {
-    json_t *stats = broker_stats(broker), *peer;
+    json_t *stats, *peer;
+    wait_until((stats = stats_at_rest(broker)));
     int64_t count =
         json_integer_value(json_object_get(json_object_get(stats, "broker"), "open_files"));
     size_t index;
@@ -155,15 +172,19 @@ static int64_t descriptors_beside_links(const struct chaos *chaos, const struct 
     return count;
 }
 
+static void exercise_link(const struct chaos *chaos, unsigned from, unsigned to)
+{
+    ferry_client *client = client_of(&chaos->brokers[from], "surveyor");
+    wait_until(ferry_ping(client, chaos->brokers[to].name, SOON) == 0);
+    ferry_disconnect(client);
+}
+
 static void exercise_links(const struct chaos *chaos)
 {
-    for (unsigned from = 0; from < BROKERS; from++) {
-        ferry_client *client = client_of(&chaos->brokers[from], "surveyor");
+    for (unsigned from = 0; from < BROKERS; from++)
         for (unsigned to = 0; to < BROKERS; to++)
             if (to != from)
-                wait_until(ferry_ping(client, chaos->brokers[to].name, SOON) == 0);
-        ferry_disconnect(client);
-    }
+                exercise_link(chaos, from, to);
 }
 
 static void settle_accounts(struct chaos *chaos)
@@ -183,12 +204,10 @@ static void settle_accounts(struct chaos *chaos)
 /* By the second link, after whatever the first opens for all. */
 static void measure_link(struct chaos *chaos)
 {
-    ferry_client *client = client_of(&chaos->brokers[0], "surveyor");
-    assert_ok(ferry_ping(client, chaos->brokers[1].name, SOON));
-    unsigned before = process_descriptors(chaos->brokers[0].pid);
-    assert_ok(ferry_ping(client, chaos->brokers[2].name, SOON));
-    chaos->descriptors_per_link = process_descriptors(chaos->brokers[0].pid) - before;
-    ferry_disconnect(client);
+    exercise_link(chaos, 0, 1);
+    int64_t before = descriptors_beside_links(chaos, &chaos->brokers[0]);
+    exercise_link(chaos, 0, 2);
+    chaos->descriptors_per_link = descriptors_beside_links(chaos, &chaos->brokers[0]) - before;
 }
 
 static void set_up(struct chaos *chaos)

@@ -264,6 +264,12 @@ def test_the_broker_is_small_and_so_is_each_client(brokers, tmp_path):
         pytest.skip("the sanitizer's own memory would count")
     assert_carries(near, far, tmp_path, 8 * MIB)
 
+    def has_all_rails():
+        report = stats(near)
+        return report["peers"][0]["rails_up"] == report["fabric"]["rails"]
+
+    wait_until(has_all_rails, "every rail")  # each opens descriptors as it connects
+
     def resident():
         with Connection(near.socket) as client:
             lanes = os.fstat(client.cells).st_blocks * 512
