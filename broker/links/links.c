@@ -1,18 +1,16 @@
 /* broker/links/links.c: see links.h. The listening port, and the daemon's way to the transports. */
 #include <jansson.h>
 #include <limits.h>
-#include <poll.h>
 #include <sys/param.h>
 #include <unistd.h>
 
+#include "broker/io/listener.h"
 #include "broker/io/log.h"
-#include "broker/io/loop.h"
 #include "broker/links/config.h"
 #include "broker/links/transport.h"
 #include "common/text.h"
 
 #define STRANGERS_MAX 512
-#define ACCEPT_PAUSE (NS_PER_SECOND / 10)
 #define BIND_ATTEMPTS 50
 #define BIND_PAUSE_MICROSECONDS 20000
 
@@ -21,14 +19,13 @@ struct links {
     struct cluster_key key;
     char *rendezvous;
     char listen[ADDRESS_TEXT_MAX];
-    int listener;
-    struct watch *watch;
-    struct timer *pause;
+    int socket; /* bound, until the listener takes it */
+    struct listener *listener;
 };
 
 static int bind_listener(struct links *links, const union ip_address *address)
 {
-    int fd = links->listener =
+    int fd = links->socket =
         socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (fd < 0)
         return -errno;
@@ -62,7 +59,7 @@ static int open_port(struct links *links, const struct link_settings *settings,
     int rc = bind_listener(links, bound);
     if (rc < 0)
         return explain_port(links, rc, reason);
-    getsockname(links->listener, &bound->any, &(socklen_t){sizeof *bound});
+    getsockname(links->socket, &bound->any, &(socklen_t){sizeof *bound});
     ip_format(bound, ip_port(bound), links->listen);
 
     struct hello *hello = &links->host.hello;
@@ -119,7 +116,7 @@ struct links *links_create(struct loop *loop, const struct links_config *config,
     struct reason cause = {"out of memory"};
     struct links *links = calloc(1, sizeof *links);
     if (links) {
-        links->listener = -1;
+        links->socket = -1;
         links->host.hello.identity = *self;
         list_init(&links->host.transports);
         list_init(&links->host.strangers);
@@ -150,25 +147,9 @@ int links_add_pool(struct links *links, const struct links_pool *pool, char *rea
     return tell(fabric_add_pool(&links->host.fabric, pool, &cause), &cause, reason, capacity);
 }
 
-static void resume_accepting(void *context)
+static void on_accepted(void *context, int fd)
 {
-    struct links *links = context;
-    loop_rewatch(links->watch, POLLIN);
-}
-
-static void on_connection(void *context, short events)
-{
-    (void)events;
-    struct links *links = context;
-    struct link_host *host = &links->host;
-    int fd = accept4(links->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-    if (fd < 0 && errno != EAGAIN && errno != ECONNABORTED) {
-        log_warning("cannot accept a peer: %m");
-        loop_rewatch(links->watch, 0);
-        loop_timer_set(links->pause, loop_now(host->fabric.loop) + ACCEPT_PAUSE);
-    }
-    if (fd < 0)
-        return;
+    struct link_host *host = context;
     if (host->transport_count - host->stranger_count >= LINKS_MAX) {
         log_warning("refused a connection: this broker has its limit of %d links", LINKS_MAX);
         host->refused++;
@@ -182,21 +163,27 @@ static void on_connection(void *context, short events)
     transport_accept(host, fd);
 }
 
+static int start_listening(struct links *links, struct reason *reason)
+{
+    if (listen(links->socket, SOMAXCONN) < 0)
+        return explain_port(links, -errno, reason);
+    links->listener =
+        listener_create(links->host.fabric.loop, links->socket, on_accepted, &links->host);
+    links->socket = -1;
+    return links->listener ? 0 : explain(reason, -ENOMEM, "out of memory");
+}
+
 int links_start(struct links *links, struct core *core, const struct detour *detour, char *reason,
                 size_t capacity)
 {
     struct link_host *host = &links->host;
     const struct fabric *fabric = &host->fabric;
     const struct peer_identity *self = &host->hello.identity;
-    struct reason cause = {"out of memory"};
+    struct reason cause;
     host->core = core;
     host->detour = detour;
-    links->watch = loop_watch(fabric->loop, links->listener, POLLIN, on_connection, links);
-    links->pause = loop_timer(fabric->loop, resume_accepting, links);
-    int rc = links->watch && links->pause ? 0 : -ENOMEM;
     /* Only now: pinning the pools may have taken longer than a peer waits for a handshake. */
-    if (rc == 0 && listen(links->listener, SOMAXCONN) < 0)
-        rc = explain_port(links, -errno, &cause);
+    int rc = start_listening(links, &cause);
     if (rc == 0 && links->rendezvous)
         rc = rendezvous_publish(links->rendezvous, self->name, self->address, &cause);
     if (tell(rc, &cause, reason, capacity) < 0)
@@ -219,10 +206,9 @@ void links_destroy(struct links *links)
     if (links->rendezvous)
         rendezvous_withdraw(links->rendezvous, host->hello.identity.name,
                             host->hello.identity.address);
-    loop_unwatch(links->watch);
-    loop_timer_free(links->pause);
-    if (links->listener >= 0)
-        close(links->listener);
+    listener_destroy(links->listener);
+    if (links->socket >= 0)
+        close(links->socket);
     while (!list_is_empty(&host->transports))
         transport_end(owner_of(host->transports.next, struct transport, member), SHUTTING_DOWN);
     fabric_close(&host->fabric);
