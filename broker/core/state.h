@@ -115,6 +115,10 @@ struct sentence sentence(const char *format, ...) __attribute__((format(printf, 
 
 struct space *space_find(struct core *core, const char *name);
 
+#define NO_LANE_LEFT                                                                               \
+    "the broker has no lane left (a client may have 262144, and a namespace 524287 lanes and "     \
+    "clients together): close some senders or receivers"
+
 /** A zeroed cell and its number, or NULL. */
 void *cell_take(struct space *space, uint32_t *cell);
 void cell_give(struct space *space, uint32_t cell);

@@ -113,6 +113,7 @@ MISTAKES = [
     ("[fabric]", 1, "needs key_file"),
     ("[fabric]\n\nkey_file = absent", 3, "absent"),
     (FABRIC + "listen = 127.0.0.1:99999", 3, "99999"),
+    (FABRIC + "rails = 33", 3, "32"),
     (FABRIC + "data_ports = 9-x", 3, "data_ports"),
     (FABRIC + "[peer.a]\naddress = a:1\n[peer.b]\naddress = b:x", 6, "b:x"),
     ("[peer.a]\naddress = a:1", 1, "needs a [fabric]"),

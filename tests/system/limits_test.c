@@ -179,6 +179,31 @@ static void a_receivers_unreleased_messages_are_limited(void **state)
     route_close(&route);
 }
 
+static void a_receivers_unreleased_replies_are_limited(void **state)
+{
+    struct route route = route_open(state, "mailbox/server", NULL);
+    static ferry_message *replies[FERRY_IN_FLIGHT_MAX + 1];
+    ferry_message *answer = pattern_draft(route.consumer, 8, 7);
+    for (size_t i = 0; i <= FERRY_IN_FLIGHT_MAX; i++) {
+        ferry_ticket *ticket = route_post(&route, 8, i, SEND_OPTIONS(.flags = FERRY_SEND_REQUEST));
+        ferry_message *request = receive(route.receiver);
+        if (i == FERRY_IN_FLIGHT_MAX) {
+            assert_refused(ferry_reply(request, answer, NULL, FERRY_FOREVER), ENOSPC, "16000");
+            ferry_release(replies[0], NULL);
+        }
+        assert_ok(ferry_reply(request, answer, NULL, SOON));
+        ferry_release(request, NULL);
+        assert_ok(ferry_await_reply(ticket, SOON, &replies[i]));
+        ferry_ticket_release(ticket);
+    }
+    for (size_t i = 1; i <= FERRY_IN_FLIGHT_MAX; i++) {
+        assert_int_equal(pattern_seed(replies[i]), 7);
+        ferry_release(replies[i], NULL);
+    }
+    ferry_release(answer, NULL);
+    route_close(&route);
+}
+
 static void quotas_refuse_by_name(void **state)
 {
     const char *ini =
@@ -265,6 +290,7 @@ int main(void)
         SYSTEM_TEST(a_senders_messages_in_a_mailbox_are_limited),
         SYSTEM_TEST(a_senders_messages_in_a_queue_are_limited),
         SYSTEM_TEST(a_receivers_unreleased_messages_are_limited),
+        SYSTEM_TEST(a_receivers_unreleased_replies_are_limited),
         SYSTEM_TEST(quotas_refuse_by_name),
         SYSTEM_TEST(a_broker_serves_100000_channels),
         SYSTEM_TEST(a_broker_serves_1000_clients),

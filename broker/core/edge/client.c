@@ -337,6 +337,12 @@ static void named_request(struct client *client, const struct request *request, 
         query_start(client, request, name);
 }
 
+/* The others are answered at once, and a receive that would end the waiting may need them. */
+static bool may_wait(uint32_t type)
+{
+    return type != REQUEST_BELL && type != REQUEST_ATTACH && type != REQUEST_PARTS;
+}
+
 void core_client_request(struct client *client, const struct request *request, const void *tail,
                          size_t tail_bytes)
 {
@@ -346,7 +352,7 @@ void core_client_request(struct client *client, const struct request *request, c
         cancel(client, request->id);
         return;
     }
-    if (client->pending_count >= PENDING_MAX) {
+    if (client->pending_count >= PENDING_MAX && may_wait(request->type)) {
         client_refuse(client, request, -EAGAIN,
                       "this client is at its limit of 1024 calls that wait for the broker at once");
         return;
@@ -434,7 +440,7 @@ struct client *core_client_attach(struct space *space, void *connection, const c
     *welcome = (struct welcome){.pool_count = space->pool_count};
     struct client_page *page = cell_take(space, &welcome->cell);
     if (!page) {
-        snprintf(reason, capacity, "the broker has no lane left: close some senders or receivers");
+        snprintf(reason, capacity, NO_LANE_LEFT);
         return NULL;
     }
     for (unsigned i = 0; i < space->pool_count; i++)

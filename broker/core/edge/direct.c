@@ -225,8 +225,7 @@ void direct_pair(struct port *sender, struct port *owner, uint32_t max_messages,
             : owner_of(sender->direct_ends.previous, struct direct_end, in_port)->direct;
     bool is_new = !direct || direct->ends[SIDE_RECEIVER].port != owner;
     if (is_new && !(direct = direct_new(ports))) {
-        port_fault(sender, -EMFILE, true,
-                   "the broker has no lane left for this mailbox: close some senders or receivers");
+        port_fault(sender, -EMFILE, true, NO_LANE_LEFT);
         return;
     }
     atomic_store(&direct->lane->max_messages, max_messages);

@@ -397,7 +397,7 @@ static void opening_expired(struct pending *pending)
 
 static int port_add_lane(struct port *port, const char **reason)
 {
-    *reason = "the broker has no lane left for this client: close some senders or receivers";
+    *reason = NO_LANE_LEFT;
     port->handle = (struct handle){.port = port, .kicked = port_heat};
     if (!client_add_handle(port->client, &port->handle))
         return -EMFILE;
