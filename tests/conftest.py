@@ -1,12 +1,21 @@
 """Fixtures for tests that drive real programs. Brokers come from tools/bench/brokers.py."""
 
 import os
+import signal
 import subprocess
 
 import pytest
 from brokers import BUILD, ROOT, Brokers, has_gpu
 
 FULL = os.environ.get("FERRY_FULL") == "1"
+
+
+def pytest_configure():
+    # Under nohup or `&` some signals are ignored, and the programs that tests send them to would
+    # inherit that. A handler is not inherited.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(items):
