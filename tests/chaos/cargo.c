@@ -233,8 +233,17 @@ ferry_message *cargo_take(struct session *session, ferry_receiver *receiver)
     }
     if (cargo_check(session, message))
         return message;
+    session->has_dropped = true;
     ferry_release(message, NULL);
     return NULL;
+}
+
+bool cargo_is_gapless(const struct session *session)
+{
+    const struct ledger *ledger = session->ledger;
+    /* A send that waits for a stream is void if the stream fails or the sender dies. */
+    return !session->has_dropped && !has_habit(session, HABIT_PURGES) && !ledger->stream &&
+           !ledger->may_lack_memory && !has_had_mishap(ledger);
 }
 
 int cargo_do_job(struct session *session, ferry_message *message)

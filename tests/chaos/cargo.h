@@ -16,6 +16,7 @@ struct session {
     ferry_client *client;
     bool is_lost;
     int farewell;           /* an errno after which the port is of no more use */
+    bool has_dropped;       /* a message that came to this port and could not be read */
     ferry_message *held[3]; /* views that are kept for a while, and checked again */
     /* The call in progress. */
     int64_t deadline, latest_return;
@@ -57,6 +58,9 @@ bool cargo_check(struct session *session, ferry_message *message);
 
 /** The next message, checked; or NULL. */
 ferry_message *cargo_take(struct session *session, ferry_receiver *receiver);
+
+/** Whether nothing has happened that may cost this session's port a message. */
+bool cargo_is_gapless(const struct session *session);
 
 /** Mark the job of a checked message as done, and acknowledge it. */
 int cargo_do_job(struct session *session, ferry_message *message);

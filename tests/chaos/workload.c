@@ -226,8 +226,9 @@ static void serve(struct session *session, const char *channel)
         if (!message)
             continue;
         struct label label = cargo_label(message, 0), *before = &latest[label.stream % 16];
-        if (label.stream == before->stream && label.number <= before->number &&
-            !has_habit(session, HABIT_CALLS_A_QUEUE))
+        if (label.stream == before->stream && !has_habit(session, HABIT_CALLS_A_QUEUE) &&
+            (label.number <= before->number ||
+             (label.number > before->number + 1 && cargo_is_gapless(session))))
             violation("request %" PRIu64 " came after %" PRIu64, label.number, before->number);
         *before = label;
         perhaps_close(session, &receiver);
@@ -339,6 +340,7 @@ static void play(struct session *session)
              channels[worker->role == ROLE_JANITOR ? pick(session, 4) : worker->role / 2],
              session->ledger->names[worker->home]);
     session->farewell = 0;
+    session->has_dropped = false;
     switch (worker->role) {
     case ROLE_PRODUCER:
         produce(session, channel, mishaps);
