@@ -284,3 +284,34 @@ def test_values_cross_brokers(brokers, kind):
         near.sender(f"{kind}/x@b1", timeout=30).send(sent, 30)
         assert_same(receiver.recv(30).numpy(), sent)
         assert near.stats("b1", 30)["peers"][0]["bytes_in"] >= 8 << 20
+
+
+def test_any_description_gives_a_value_or_an_error_that_says_so(ends, full):
+    """A sender in another language may write anything under the key "python"."""
+    sender, receiver = ends()
+    chance = random.Random(9)
+    tags = ["tensor", "flat", "dict", "ordered", "tuple", "bytes", "bytearray", "hex", "int"]
+    tags += ["float", "complex", "unknown"]
+    leaves = ["x", "y", "", "ordered", "ff", "0x1p99999", "\0", "\ud800", None, True, -1, 1.5, {}]
+
+    def describe(depth):
+        shape = chance.randrange(4 if depth else 1)
+        if shape == 0:
+            return chance.choice(leaves)
+        if shape == 1:
+            return [describe(depth - 1) for _ in range(chance.randrange(4))]
+        return {chance.choice(tags): describe(depth - 1) for _ in range(shape - 1)}
+
+    texts = [json.dumps(describe(4)) for _ in range(50_000 if full else 2000)]
+    texts += ["[" * depth + "]" * depth for depth in (400, 900, 100_000)] + ["1" * 10_000]
+    outcomes = collections.Counter()
+    for text in texts:
+        sender.send({"x": np.arange(3)}, 10, metadata=f'{{"python":{text}}}'.encode())
+        with receiver.recv(10) as message:
+            try:
+                message.numpy()
+                outcomes["value"] += 1
+            except tensorferry.Error as error:
+                assert "does not fit its own description" in str(error), text
+                outcomes["error"] += 1
+    assert min(outcomes["value"], outcomes["error"]) > len(texts) / 10
