@@ -24,6 +24,11 @@ def holds(message, size, seed=0):
         return np.array_equal(message.numpy()["data"], pattern(size, seed))
 
 
+def has_all_rails(stats):
+    """A link carries messages before every rail has connected, which takes time and descriptors."""
+    return all(entry["rails_up"] == stats["fabric"]["rails"] for entry in stats["peers"])
+
+
 def peer(client, name):
     """A broker's figures for one peer."""
     return next((entry for entry in client.stats()["peers"] if entry["name"] == name), {})

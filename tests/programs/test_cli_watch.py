@@ -8,6 +8,7 @@ import shlex
 import signal
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 from brokers import wait_until
@@ -51,6 +52,8 @@ def test_stats_say_who_holds_the_memory_and_who_holds_up_a_channel(brokers, spaw
         ["ferry", "recv", "topic/t", "--all-versions", "-f", "-o", tmp_path / "out"], env=broker.env
     )
     wait_until(lambda: channel(broker, "topic/t").get("receivers"), "the follower")
+    status = Path(f"/proc/{follower.pid}/status")
+    wait_until(lambda: "(sleeping)" in status.read_text(), "the follower to ask for a version")
     follower.send_signal(signal.SIGSTOP)
     source = write(tmp_path / "in", {"w": noise(MIB)})
     refused(broker.ferry("send", "topic/t", *[source] * 8, "-t", 0.2), "ferry recv")

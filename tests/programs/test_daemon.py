@@ -30,6 +30,7 @@ from bare import (
     write_model,
 )
 from brokers import SMALL_POOL, Broker, wait_until
+from network import has_all_rails
 
 FORBID = [sys.executable, str(Path(__file__).with_name("forbid.py"))]
 NO_IO_URING = [*FORBID, "io_uring_setup"]
@@ -75,10 +76,11 @@ def test_without_a_file_it_takes_no_memory_opens_no_port_and_leaves_nothing(ferr
     process, ready = ferryd()
     assert (ready["pid"], ready["fabric"], ready["metrics"]) == (process.pid, None, None)
     assert os.stat(ready["socket"]).st_mode & 0o777 == 0o600
-    links = {os.readlink(fd) for fd in Path(f"/proc/{process.pid}/fd").iterdir()}
-    unix = {line.split()[6] for line in Path("/proc/net/unix").read_text().splitlines()}
-    assert {link[8:-1] for link in links if link.startswith("socket:")} <= unix
     with Connection(ready["socket"]) as client:
+        client.ask(PING)  # after which no descriptor comes or goes
+        links = {os.readlink(fd) for fd in Path(f"/proc/{process.pid}/fd").iterdir()}
+        unix = {line.split()[6] for line in Path("/proc/net/unix").read_text().splitlines()}
+        assert {link[8:-1] for link in links if link.startswith("socket:")} <= unix
         assert os.fstat(client.pool).st_size > 128 * MIB >= os.fstat(client.pool).st_blocks * 512
         process.send_signal(ending)
         assert process.wait(PATIENCE) == 0
@@ -263,12 +265,7 @@ def test_the_broker_is_small_and_so_is_each_client(brokers, tmp_path):
     if "libasan" in Path(f"/proc/{near.process.pid}/maps").read_text():
         pytest.skip("the sanitizer's own memory would count")
     assert_carries(near, far, tmp_path, 8 * MIB)
-
-    def has_all_rails():
-        report = stats(near)
-        return report["peers"][0]["rails_up"] == report["fabric"]["rails"]
-
-    wait_until(has_all_rails, "every rail")  # each opens descriptors as it connects
+    wait_until(lambda: has_all_rails(stats(near)), "every rail")
 
     def resident():
         with Connection(near.socket) as client:

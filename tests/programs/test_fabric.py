@@ -13,8 +13,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
-from brokers import SMALL_POOL, free_ports, wait_until
-from network import MIB, holds, pattern, peer, used_bytes
+from brokers import SMALL_POOL, wait_until
+from network import MIB, has_all_rails, holds, pattern, peer, used_bytes
 
 import tensorferry
 
@@ -167,8 +167,8 @@ def test_a_provider_without_a_descriptor_is_polled_gently_and_says_so(start, bui
 # ---- Addresses ----
 
 
-def test_host_names_and_an_advertised_address(start):
-    (port,) = free_ports(1)
+def test_host_names_and_an_advertised_address(start, brokers):
+    port = brokers.reserve_port()
     far = start("far", listen=f"127.0.0.1:{port}", advertise="localhost")
     near = start("near")
     assert far.address == f"localhost:{port}"
@@ -261,8 +261,8 @@ def test_strangers_are_told_nothing_and_hold_nobody_up(start):
     assert "did not finish the handshake" in far.log
 
 
-def test_stray_bytes_on_the_data_ports_harm_no_link(start):
-    first = free_ports(1)[0]
+def test_stray_bytes_on_the_data_ports_harm_no_link(start, brokers):
+    first = brokers.reserve_port()
     near, far = start("near"), start("far", data_ports=f"{first}-{first + 40}", rails=1)
     carry(near, far)
     listing = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout
@@ -295,8 +295,8 @@ def test_another_version_is_refused_by_name(start, brokers):
 
 
 @pytest.mark.parametrize("fate", ["killed", "stopped"])
-def test_the_same_sender_and_receiver_work_once_their_home_returns(start, fate):
-    (port,) = free_ports(1)
+def test_the_same_sender_and_receiver_work_once_their_home_returns(start, brokers, fate):
+    port = brokers.reserve_port()
     home = start("home", listen=f"127.0.0.1:{port}", peer_timeout="1s")
     near, bystander = start("near", peer_timeout="1s"), start("bystander")
     sender = near.client.sender(f"queue/q@{home.address}", timeout=SOON)
@@ -337,6 +337,7 @@ def test_the_same_sender_and_receiver_work_once_their_home_returns(start, fate):
 def test_an_idle_link_costs_little_memory_and_no_time(start):
     near, far = start("near"), start("far")
     carry(near, far)
+    wait_until(lambda: all(has_all_rails(each.client.stats()) for each in (near, far)))
     resident = max(resident_bytes(near), resident_bytes(far))
     print(f"an idle broker with one link holds {resident / MIB:.1f} MiB")
     assert resident < 40 * MIB

@@ -11,7 +11,7 @@ import urllib.parse
 
 import pytest
 from bare import MIB, PATIENCE, assert_carries, ferry, get, metrics_url, stats, write_model
-from brokers import SMALL_POOL, free_ports, wait_until
+from brokers import SMALL_POOL, wait_until
 
 WATCHED = f"{SMALL_POOL}[metrics]\nlisten = 127.0.0.1:0\nchannels = queue/*, queue/kept, queue/*\n"
 needs_prometheus = pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus")
@@ -158,7 +158,7 @@ def test_prometheus_scrapes_what_the_dashboard_and_alerts_ask_for(brokers, root,
         "scrape_configs": [{"job_name": "ferryd", "static_configs": [{"targets": targets}]}],
     }
     (tmp_path / "prometheus.yml").write_text(json.dumps(config))
-    address = f"127.0.0.1:{free_ports(1)[0]}"
+    address = f"127.0.0.1:{brokers.reserve_port()}"
     flags = ["--config.file=prometheus.yml", "--storage.tsdb.path=data"]
     spawn(["prometheus", *flags, f"--web.listen-address={address}"], cwd=tmp_path)
 

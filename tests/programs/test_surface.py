@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy
 import pytest
-from brokers import SMALL_POOL, free_ports
+from brokers import SMALL_POOL
 from safetensors.numpy import save_file
 
 import tensorferry
@@ -177,7 +177,7 @@ def fields(path, value):
 
 
 def test_json_fields_and_metric_names_stay(brokers, tmp_path):
-    (port,) = free_ports(1)
+    port = brokers.reserve_port()
     settings = [f"{SMALL_POOL}[metrics]\nlisten = 127.0.0.1:{port}", SMALL_POOL]
     broker, peer = brokers.cluster(2, settings)
     model = tmp_path / "model.safetensors"

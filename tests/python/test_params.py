@@ -307,7 +307,7 @@ def test_a_rank_of_multiprocessing_serves_the_others_to_the_end(tmp_path):
 def join_from_different_parents(rank, meeting):
     os.getppid = os.getpid
     with pytest.raises(TimeoutError, match=rf"trainer {1 - rank} was not found.*MASTER_PORT"):
-        params.join(timeout=0.5, host_pool="64MiB")
+        params.join(timeout=4, host_pool="64MiB")  # of which a new pool takes some
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=2)
     with params.join(timeout=PATIENCE, host_pool="64MiB") as trainer:
         trainer.declare({"w": torch.ones(1)})

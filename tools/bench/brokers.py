@@ -30,15 +30,6 @@ def wait_until(condition: Callable[[], T], what: str = "the condition", timeout:
     return value
 
 
-def free_ports(count: int) -> list[int]:
-    """Different TCP ports of 127.0.0.1 that are free now."""
-    probes = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [probe.getsockname()[1] for probe in probes]
-    for probe in probes:
-        probe.close()
-    return ports
-
-
 def has_gpu() -> bool:
     """Whether the driver shows a GPU."""
     if not shutil.which("nvidia-smi"):
@@ -69,22 +60,30 @@ class Broker:
         self.start()
 
     def start(self) -> None:
-        """Start the broker, or start it again, and wait until it listens."""
+        """Start the broker, or start it again, and wait until it serves."""
         with self._log.open("ab") as log:
             self.process = subprocess.Popen(
                 self._command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=self._env
             )
         try:
-            wait_until(self._listens, f"broker {self.name} to listen", timeout=120)
+            wait_until(self._serves, f"broker {self.name} to serve", timeout=120)
         except BaseException:
             self.kill()
             raise
 
-    def _listens(self) -> bool:
+    def _serves(self) -> bool:
         if self.process.poll() is not None:
             raise RuntimeError(f"ferryd ended with {self.process.returncode}:\n{self.log}")
         with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as probe:
-            return probe.connect_ex(self.socket) == 0
+            # A broker listens before it has finished starting, but hangs up only from its loop.
+            probe.settimeout(60)
+            try:
+                probe.connect(self.socket)
+                probe.shutdown(socket.SHUT_WR)
+                probe.recv(1)
+            except OSError:
+                return False
+            return True
 
     @property
     def log(self) -> str:
@@ -132,6 +131,15 @@ class Brokers:
         self.key_file.touch(mode=0o600)
         self.key_file.write_bytes(os.urandom(32))
         self.started: list[Broker] = []
+        self._port_holders: list[socket.socket] = []
+
+    def reserve_port(self) -> int:
+        """A TCP port of 127.0.0.1 that only a server that asks for it by number can take."""
+        holder = socket.socket()
+        self._port_holders.append(holder)
+        holder.bind(("127.0.0.1", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        return int(holder.getsockname()[1])
 
     def start(self, ini: str = SMALL_POOL, name: str = "local", **options: Any) -> Broker:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
@@ -142,7 +150,7 @@ class Brokers:
         self, count: int = 2, ini: str | Sequence[str] = SMALL_POOL, fabric: str = ""
     ) -> list[Broker]:
         """Brokers b0, b1 and so on, peers over TCP. `ini` may be a text for each of them."""
-        addresses = [f"127.0.0.1:{port}" for port in free_ports(count)]
+        addresses = [f"127.0.0.1:{self.reserve_port()}" for _ in range(count)]
         texts = [ini] * count if isinstance(ini, str) else ini
         for index, (text, address) in enumerate(zip(texts, addresses, strict=True)):
             link = f"listen = {address}\nprovider = tcp\nkey_file = {self.key_file}\n{fabric}"
@@ -164,4 +172,6 @@ class Brokers:
         finally:
             for broker in self.started:
                 broker.kill()
+            for holder in self._port_holders:
+                holder.close()
             shutil.rmtree(self.folder)
