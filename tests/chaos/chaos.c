@@ -197,6 +197,7 @@ static void settle_accounts(struct chaos *chaos)
     for (unsigned i = 0; i < BROKERS; i++)
         wait_until(descriptors_beside_links(chaos, &chaos->brokers[i]) <= chaos->descriptors[i]);
     memset(chaos->ledger.jobs, 0, chaos->ledger.job_count * sizeof(struct job));
+    memset(chaos->ledger.mishaps, 0, sizeof chaos->ledger.mishaps); /* they excuse no later round */
     chaos->ledger.job_count = 0;
     chaos->ledger.is_over = false;
 }

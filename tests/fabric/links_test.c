@@ -316,10 +316,10 @@ static void the_last_frames_arrive_before_a_goodbye(void **state)
 
 static void a_stopped_peer_is_noticed_and_learns_why(void **state)
 {
-    link_up((struct links_config){.threads = *state, .peer_timeout = NS_PER_SECOND});
+    link_up((struct links_config){.threads = *state, .peer_timeout = 2 * NS_PER_SECOND});
     source.is_stopped = true;
     run_until(!reader.link.transport);
-    assert_non_null(strstr(reader.link.reason, "nothing was heard from it for 1 s"));
+    assert_non_null(strstr(reader.link.reason, "nothing was heard from it for 2 s"));
     source.is_stopped = false;
     run_until(!source.link.transport);
 }

@@ -57,8 +57,9 @@ def test_the_lanes_of_a_client_and_of_a_namespace_are_limited(brokers, full):
             for _ in range(128 - 3):
                 second.ask(*sender)
             assert_refused(second, errno.EMFILE, "524287", *sender)
-            with pytest.raises(Refused, match="524287"):
+            with pytest.raises(Refused, match="524287") as refusal:
                 Connection(broker.socket)
+            assert refusal.value.errno == errno.EUSERS
         wait_until(lambda: len(second.stats()["clients"]) == 1)
         second.ask(*sender)
 

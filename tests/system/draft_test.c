@@ -199,7 +199,8 @@ static void a_full_pool_names_who_holds_it_and_recovers(void **state)
     struct route route = route_plan(state, "mailbox/inbox", NULL);
     void *held, *wanted;
     assert_ok(ferry_alloc(route.consumer, 40 * MiB, FERRY_HOST, SOON, &held));
-    assert_fails(ferry_alloc(route.producer, 40 * MiB, FERRY_HOST, BRIEFLY, &wanted), ETIMEDOUT);
+    assert_broker_refuses(ferry_alloc(route.producer, 40 * MiB, FERRY_HOST, BRIEFLY, &wanted),
+                          ETIMEDOUT);
     assert_error_mentions("consumer");
     assert_ok(ferry_free(route.consumer, held, NULL));
     assert_ok(ferry_alloc(route.producer, 40 * MiB, FERRY_HOST, SOON, &wanted));

@@ -39,6 +39,17 @@ static void every_kind_of_channel_crosses_a_link(void **state)
     assert_all_memory_returns();
 }
 
+static int receive_if_whole(ferry_receiver *receiver, int64_t deadline)
+{
+    ferry_message *message;
+    int status = ferry_recv(receiver, deadline, &message);
+    if (status == 0) {
+        assert_int_equal(pattern_seed(message), 1);
+        ferry_release(message, NULL);
+    }
+    return status;
+}
+
 static void a_peer_that_is_killed_in_a_transfer_and_restarted_starts_afresh(void **state)
 {
     (void)state;
@@ -50,22 +61,19 @@ static void a_peer_that_is_killed_in_a_transfer_and_restarted_starts_afresh(void
     wait_until(stat_of(&brokers[1], "peers", "b0", "bytes_in") > (int64_t)MiB);
     broker_kill(&brokers[0]);
 
-    /* It may have won the race, but then it is whole. */
-    ferry_message *message;
-    int status = ferry_recv(receiver, SOON, &message);
-    if (status == 0) {
-        assert_int_equal(pattern_seed(message), 1);
-        ferry_release(message, NULL);
-        status = ferry_recv(receiver, SOON, &message);
-    }
+    /* It may have won the race, and then comes before or after the report of the lost link. */
+    int status = receive_if_whole(receiver, SOON);
+    if (status == 0)
+        status = receive_if_whole(receiver, SOON);
     assert_true(status == -EHOSTDOWN || status == -ENOLINK);
     assert_error_mentions("b0");
-    wait_until(used_bytes(&brokers[1]) < 32 * MiB);
+    wait_until((receive_if_whole(receiver, FERRY_NOW), used_bytes(&brokers[1]) < 32 * MiB));
     ferry_disconnect(source);
 
     broker_restart(&brokers[0]);
     source = client_of(&brokers[0], "source");
     /* The lost message may be reported apart from the lost link. */
+    ferry_message *message;
     status = ferry_recv(receiver, BRIEFLY, &message);
     assert_fails(status == -ENOLINK ? ferry_recv(receiver, BRIEFLY, &message) : status, ETIMEDOUT);
     send_pattern(source, sender_of(source, "mailbox/box", NULL), 3 * MiB, 2);

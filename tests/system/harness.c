@@ -82,6 +82,11 @@ void check_status(int status, int expected, const char *call, const char *file, 
     _fail(file, line);
 }
 
+bool is_unanswered(int status)
+{
+    return status == -ETIMEDOUT && strstr(ferry_last_error(), "has not answered");
+}
+
 void check_contains(const char *text, const char *part, const char *file, int line)
 {
     if (strstr(text, part))

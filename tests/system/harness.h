@@ -52,6 +52,17 @@ void sleep_seconds(double seconds);
     for (double wait_began = seconds_now(); !(condition);)                                         \
     keep_waiting(wait_began, #condition, __FILE__, __LINE__)
 
+/** Whether a call ran out of its grace before the broker, perhaps short of a core, had answered. */
+bool is_unanswered(int status);
+
+/** assert_fails(), for a short call whose sentence must be the broker's own. */
+#define assert_broker_refuses(call, code)                                                          \
+    do {                                                                                           \
+        int last_status;                                                                           \
+        wait_until(!is_unanswered(last_status = (call)));                                          \
+        check_status(last_status, -(code), #call, __FILE__, __LINE__);                             \
+    } while (0)
+
 #define SYSTEM_TEST(test) HARNESS_TEST(#test, test, PLACED_TOGETHER)
 
 /* A test that calls places_start(), with its parties spread over brokers in one way or in all. */

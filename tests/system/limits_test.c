@@ -7,7 +7,7 @@
 
 #define assert_refused(call, code, limit)                                                          \
     do {                                                                                           \
-        assert_fails(call, code);                                                                  \
+        assert_broker_refuses(call, code);                                                         \
         assert_error_mentions(limit);                                                              \
     } while (0)
 

@@ -166,7 +166,7 @@ static void a_full_mailbox_pushes_back_and_loses_nothing(void **state)
     uint64_t sent = 0;
     for (; sent < 4; sent++)
         route_send(&route, SMALL, sent);
-    for (int status = 0; status == 0; sent += status == 0) {
+    for (int status = 0; status == 0 || is_unanswered(status); sent += status == 0) {
         assert_true(sent < 100);
         ferry_message *draft = pattern_draft(route.producer, SMALL, sent);
         status = ferry_send(route.sender, draft, NULL, BRIEFLY);

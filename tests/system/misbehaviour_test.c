@@ -234,7 +234,7 @@ static void a_stray_write_cannot_give_away_the_other_ends_lane(void **state)
     lane->watched = 1;
     lane->forward.slots[0].body.next = 1;
     lane->forward.slots[0].stamp = 1 << STAMP_SHIFT | STAMP_READY | STAMP_VOID;
-    assert_nothing_comes(route.receiver);
+    wait_until((assert_nothing_comes(route.receiver), lane->forward.taken));
     assert_ok(ferry_ping(route.consumer, NULL, SOON));
 
     culprit_leave(&culprit);

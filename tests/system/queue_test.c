@@ -213,7 +213,7 @@ static void check_bound(void **state, const ferry_channel_options *options, size
     for (uint64_t seed = 0; seed < 3; seed++)
         route_send(&route, bytes, seed);
     ferry_message *draft = pattern_draft(route.producer, bytes, 3);
-    assert_fails(ferry_send(route.sender, draft, NULL, ferry_deadline(0.3)), ETIMEDOUT);
+    assert_broker_refuses(ferry_send(route.sender, draft, NULL, ferry_deadline(0.3)), ETIMEDOUT);
     assert_error_mentions(name);
     assert_int_equal(route_stat(&route, "depth"), 3);
 

@@ -44,7 +44,7 @@ static void a_full_pool_says_what_is_retained_and_how_it_is_split(void **state)
     ferry_message *first = pattern_draft(route.producer, 20 * MiB, 2);
     ferry_message *second = pattern_draft(route.producer, 10 * MiB, 3);
     ferry_release(first, NULL);
-    assert_fails(try_draft(route.producer, 30 * MiB, FERRY_NOW), ETIMEDOUT);
+    assert_broker_refuses(try_draft(route.producer, 30 * MiB, FERRY_NOW), ETIMEDOUT);
     assert_error_mentions("retained by topic/weights");
     assert_error_mentions("largest gap");
     ferry_release(second, NULL);
@@ -77,16 +77,18 @@ static void requests_that_are_pulled_ahead_leave_room_for_replies(void **state)
     route_close(&route);
 }
 
-/* Send until the pool says no, and return how many went. A first touch of the pool may be slow. */
+/* Send until the pool says no, and return how many went. */
 static uint32_t flood(const struct route *route, ferry_send_options options, size_t bytes)
 {
+    assert_ok(try_draft(route->producer, (int64_t)bytes, SOON)); /* a first touch may be slow */
     for (uint32_t count = 0;;) {
-        if (try_draft(route->producer, (int64_t)bytes, BRIEFLY) == 0) {
+        int status = try_draft(route->producer, (int64_t)bytes, BRIEFLY);
+        if (status == 0) {
             count++;
             options.version = options.parts ? count : 0;
             ferry_ticket_release(route_post(route, bytes, count, &options));
             assert_ok(ferry_flush(route->sender, SOON));
-        } else if (!strstr(ferry_last_error(), "still putting memory")) {
+        } else if (!is_unanswered(status) && !strstr(ferry_last_error(), "still putting memory")) {
             assert_error_mentions("left to receivers");
             return count;
         }

@@ -228,8 +228,11 @@ static void a_subscriber_to_all_versions_holds_up_the_publisher_by_name(void **s
     publish(&route, 2);
     uint64_t next = 3;
     int status;
-    while ((status = try_publish(&route, LARGE, next, ferry_deadline(0.3))) == 0)
-        assert_true(++next < 6);
+    while ((status = try_publish(&route, LARGE, next, ferry_deadline(0.3))) == 0 ||
+           is_unanswered(status)) {
+        next += status == 0;
+        assert_true(next < 6);
+    }
     assert_fails(status, ETIMEDOUT);
     assert_error_mentions("consumer");
     json_t *stats = broker_stats(route.home);

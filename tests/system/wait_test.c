@@ -12,7 +12,10 @@ typedef int wait_function(ferry_wait_item *items, size_t count, int64_t deadline
 static int wait_by_poll(ferry_wait_item *items, size_t count, int64_t deadline)
 {
     int ready;
-    while ((ready = ferry_arm(items, count)) == 0) {
+    for (;;) {
+        wait_until(!is_unanswered(ready = ferry_arm(items, count)));
+        if (ready)
+            return ready;
         struct pollfd fds[16];
         for (size_t i = 0; i < count; i++)
             fds[i] = (struct pollfd){.fd = items[i].fd, .events = POLLIN};
@@ -20,7 +23,6 @@ static int wait_by_poll(ferry_wait_item *items, size_t count, int64_t deadline)
         if (left <= 0 || poll(fds, count, (int)(left / 1000000) + 1) == 0)
             return -ETIMEDOUT;
     }
-    return ready;
 }
 
 /* Wait for the items from `first` on, of which only that one may be ready. */
