@@ -162,8 +162,12 @@ static void on_slice(struct host *host, struct event *event)
     const struct pull_range *range = &pull->ranges[transfer->range];
     uint64_t left = range->bytes - transfer->offset,
              bytes = left < SLICE_BYTES ? left : SLICE_BYTES;
-    memcpy(host->pool + range->local + transfer->offset,
-           source->pool + range->remote + transfer->offset, bytes);
+    char *destination = host->pool + range->local + transfer->offset;
+    /* The source may reuse its memory once the link has broken, but seldom does so in time. */
+    if (transfer->cable->is_broken)
+        memset(destination, 0xbb, bytes);
+    else
+        memcpy(destination, source->pool + range->remote + transfer->offset, bytes);
     transfer->offset = bytes == left ? 0 : transfer->offset + bytes;
     transfer->range += bytes == left;
     host_post(host, world.now + latency(), on_slice, transfer, NULL, 0);
