@@ -24,6 +24,11 @@ def request(kind, fields=b"", tail=b"", serial=1, timeout_ns=0):
     return struct.pack("<IIq40s", kind, serial, timeout_ns, fields) + tail
 
 
+def block_of(size):
+    """The fields of an ALLOC request in the host pool."""
+    return struct.pack("<QQI", size, 0, 0)
+
+
 class Refused(OSError):
     pass
 
@@ -59,7 +64,7 @@ class Connection:
 
     def allocate(self, size, **options):
         """Returns the offset in the host pool."""
-        response = self.ask(ALLOC, struct.pack("<QQI", size, 0, 0), **options)
+        response = self.ask(ALLOC, block_of(size), **options)
         return struct.unpack_from("<Q", response, 16)[0]
 
     def stats(self):

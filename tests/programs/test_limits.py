@@ -8,15 +8,11 @@ import socket
 import struct
 
 import pytest
-from bare import ALLOC, BELL, CANCEL, MIB, OPEN, PING, Connection, Refused, request, stats
+from bare import ALLOC, BELL, CANCEL, MIB, OPEN, PING, Connection, Refused, block_of, request, stats
 from brokers import SMALL_POOL, wait_until
 
 AN_HOUR = 3600 * 10**9
 SENDER = struct.pack("<36xI", 1)  # a struct port_settings
-
-
-def block_of(size):
-    return struct.pack("<QQI", size, 0, 0)
 
 
 def ask_often(client, times, *arguments):
@@ -45,9 +41,8 @@ def test_a_clients_blocks_are_limited(brokers):
     wait_until(lambda: stats(broker)["pools"][0]["used_bytes"] == 0)
 
 
-def test_the_lanes_of_a_client_and_of_a_namespace_are_limited(brokers, full):
-    if not full:
-        pytest.skip("half a million lanes take gigabytes: long form only")
+@pytest.mark.full  # half a million lanes take gigabytes
+def test_the_lanes_of_a_client_and_of_a_namespace_are_limited(brokers):
     broker, sender = brokers.start(), (OPEN, SENDER, b"topic/t")
     with Connection(broker.socket) as second:
         with Connection(broker.socket) as first:
@@ -81,11 +76,12 @@ def test_a_clients_waiting_calls_are_limited(brokers):
         client.allocate(256)
 
 
-def test_a_brokers_links_are_limited(brokers, tmp_path, full):
+@pytest.mark.full
+def test_a_brokers_links_are_limited(brokers, tmp_path):
     """Each name leads to a port that never answers, where a link waits for its handshake."""
     files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if not full or files[1] < 8192:
-        pytest.skip("long form only, with 8,192 file descriptors")
+    if files[1] < 8192:
+        pytest.skip("needs 8,192 file descriptors")
     broker = brokers.start(
         f"{SMALL_POOL}[fabric]\nlisten = 127.0.0.1:0\nprovider = tcp\npeer_timeout = 120s\n"
         f"key_file = {brokers.key_file}\nrendezvous = {tmp_path}\n"

@@ -1,8 +1,8 @@
 /* tests/simulation/network.c: links that break, and pulls that finish late.
  *
  * It is as unkind as core.h allows. The two ends of a broken link learn of it at different times.
- * A pull reads whatever its source holds at that moment, a slice at a time, and may go on and
- * report success long after its link has ended, as a NIC would. */
+ * A pull reads whatever its source holds at that moment, a slice at a time. Long after its link has
+ * ended it may go on, reading garbage, and report success, as a NIC would. */
 #include <stdio.h>
 #include <string.h>
 
