@@ -21,6 +21,7 @@ from bare import (
     Refused,
     assert_carries,
     count_descriptors,
+    cpu_seconds,
     ferry,
     get,
     metrics_url,
@@ -246,18 +247,15 @@ def test_an_idle_broker_sleeps(brokers, tmp_path, full, loop):
     alone = brokers.start(f"loop = {loop}\n{SMALL_POOL}{METRICS}")
     assert_carries(near, far, tmp_path, MIB)
     assert_carries(alone, alone, tmp_path)
-
-    def cpu_seconds(broker):
-        tasks = Path(f"/proc/{broker.process.pid}/task").iterdir()
-        return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
+    wait_until(lambda: all(has_all_rails(stats(each)) for each in (near, far)), "every rail")
 
     seconds = 10 if full else 1
     with Connection(alone.socket), Connection(near.socket):
         time.sleep(0.2)
-        before = [cpu_seconds(broker) for broker in brokers.started]
+        before = [cpu_seconds(broker.process.pid) for broker in brokers.started]
         time.sleep(seconds)
         for broker, was in zip(brokers.started, before, strict=True):
-            assert cpu_seconds(broker) - was < 0.005 * seconds
+            assert cpu_seconds(broker.process.pid) - was < 0.005 * seconds
 
 
 def test_the_broker_is_small_and_so_is_each_client(brokers, tmp_path):

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
+from bare import cpu_seconds
 from brokers import SMALL_POOL, wait_until
 from network import MIB, has_all_rails, holds, pattern, peer, used_bytes
 
@@ -80,11 +81,6 @@ def resident_bytes(broker):
     """Apart from the pools, which are shared memory."""
     status = Path(f"/proc/{broker.process.pid}/status").read_text()
     return 1024 * sum(int(size) for size in re.findall(r"Rss(?:Anon|File):\s+(\d+)", status))
-
-
-def cpu_seconds(broker):
-    tasks = Path(f"/proc/{broker.process.pid}/task").iterdir()
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 
 # ---- Providers ----
@@ -158,10 +154,10 @@ def test_a_provider_without_a_descriptor_is_polled_gently_and_says_so(start, bui
     carry(polled, plain)
     carry(plain, polled)
     assert "polled_fabric" in [entry["name"] for entry in polled.client.stats()["fallbacks"]]
-    before = cpu_seconds(polled)
+    before = cpu_seconds(polled.process.pid)
     with pytest.raises(TimeoutError):
         polled.client.receiver("mailbox/idle").recv(1)
-    assert cpu_seconds(polled) - before < 0.1
+    assert cpu_seconds(polled.process.pid) - before < 0.1
 
 
 # ---- Addresses ----
@@ -341,10 +337,10 @@ def test_an_idle_link_costs_little_memory_and_no_time(start):
     resident = max(resident_bytes(near), resident_bytes(far))
     print(f"an idle broker with one link holds {resident / MIB:.1f} MiB")
     assert resident < 40 * MIB
-    before = cpu_seconds(near) + cpu_seconds(far)
+    before = cpu_seconds(near.process.pid) + cpu_seconds(far.process.pid)
     with pytest.raises(TimeoutError):
         near.client.receiver("mailbox/idle").recv(1.5)
-    assert cpu_seconds(near) + cpu_seconds(far) - before < 0.02
+    assert cpu_seconds(near.process.pid) + cpu_seconds(far.process.pid) - before < 0.02
 
 
 @pytest.mark.parametrize("rails", [2, 4])
