@@ -138,8 +138,8 @@ def status_bytes(pid, *fields):
     return sum(int(lines[field].split()[0]) for field in fields) * 1024
 
 
-def cpu_seconds(pid):
-    tasks = Path(f"/proc/{pid}/task").iterdir()
+def cpu_seconds(broker):
+    tasks = Path(f"/proc/{broker.process.pid}/task").iterdir()
     return sum(int((task / "schedstat").read_text().split()[0]) for task in tasks) / 1e9
 
 

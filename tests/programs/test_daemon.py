@@ -252,10 +252,10 @@ def test_an_idle_broker_sleeps(brokers, tmp_path, full, loop):
     seconds = 10 if full else 1
     with Connection(alone.socket), Connection(near.socket):
         time.sleep(0.2)
-        before = [cpu_seconds(broker.process.pid) for broker in brokers.started]
+        before = [cpu_seconds(broker) for broker in brokers.started]
         time.sleep(seconds)
         for broker, was in zip(brokers.started, before, strict=True):
-            assert cpu_seconds(broker.process.pid) - was < 0.005 * seconds
+            assert cpu_seconds(broker) - was < 0.005 * seconds
 
 
 def test_the_broker_is_small_and_so_is_each_client(brokers, tmp_path):

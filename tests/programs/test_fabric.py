@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
-from bare import cpu_seconds
+from bare import count_descriptors, cpu_seconds, status_bytes
 from brokers import SMALL_POOL, wait_until
 from network import MIB, has_all_rails, holds, pattern, peer, used_bytes
 
@@ -79,8 +79,7 @@ def run_program(program, **env):
 
 def resident_bytes(broker):
     """Apart from the pools, which are shared memory."""
-    status = Path(f"/proc/{broker.process.pid}/status").read_text()
-    return 1024 * sum(int(size) for size in re.findall(r"Rss(?:Anon|File):\s+(\d+)", status))
+    return status_bytes(broker.process.pid, "RssAnon", "RssFile")
 
 
 # ---- Providers ----
@@ -154,10 +153,10 @@ def test_a_provider_without_a_descriptor_is_polled_gently_and_says_so(start, bui
     carry(polled, plain)
     carry(plain, polled)
     assert "polled_fabric" in [entry["name"] for entry in polled.client.stats()["fallbacks"]]
-    before = cpu_seconds(polled.process.pid)
+    before = cpu_seconds(polled)
     with pytest.raises(TimeoutError):
         polled.client.receiver("mailbox/idle").recv(1)
-    assert cpu_seconds(polled.process.pid) - before < 0.1
+    assert cpu_seconds(polled) - before < 0.1
 
 
 # ---- Addresses ----
@@ -337,18 +336,17 @@ def test_an_idle_link_costs_little_memory_and_no_time(start):
     resident = max(resident_bytes(near), resident_bytes(far))
     print(f"an idle broker with one link holds {resident / MIB:.1f} MiB")
     assert resident < 40 * MIB
-    before = cpu_seconds(near.process.pid) + cpu_seconds(far.process.pid)
+    before = cpu_seconds(near) + cpu_seconds(far)
     with pytest.raises(TimeoutError):
         near.client.receiver("mailbox/idle").recv(1.5)
-    assert cpu_seconds(near.process.pid) + cpu_seconds(far.process.pid) - before < 0.02
+    assert cpu_seconds(near) + cpu_seconds(far) - before < 0.02
 
 
 @pytest.mark.parametrize("rails", [2, 4])
 def test_64_links_fit_in_256_mib(start, tmp_path, rails):
     """One broker under 64 names, which the hub cannot know to be the same before it has dialled."""
     hub, far = start("hub", rendezvous=tmp_path, rails=rails), start("far", rails=rails)
-    descriptors = Path(f"/proc/{hub.process.pid}/fd")
-    before, open_before = resident_bytes(hub), len(list(descriptors.iterdir()))
+    before, open_before = resident_bytes(hub), count_descriptors(hub)
     senders = []
     for i in range(64):
         (tmp_path / f"name{i}").write_text(far.address)
@@ -360,7 +358,7 @@ def test_64_links_fit_in_256_mib(start, tmp_path, rails):
                 sender.send({"data": pattern(40_000)}, SOON)
             assert all(holds(receiver.recv(SOON), 40_000) for _ in range(16))
     wait_until(lambda: peer(hub.client, "far")["rails_up"] == rails, "every rail")
-    added, opened = resident_bytes(hub) - before, len(list(descriptors.iterdir())) - open_before
+    added, opened = resident_bytes(hub) - before, count_descriptors(hub) - open_before
     print(
         f"a link of {rails} rails takes {added / 64 / MIB:.2f} MiB and {opened // 64} descriptors"
     )
